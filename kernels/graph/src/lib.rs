@@ -1,0 +1,16 @@
+//! The seam between networks and hardware.
+//!
+//! A network records itself as a [`Graph`] of coarse operations on matrices. An engine holds its [`Weights`] as a
+//! [`Network`], and runs such graphs over them.
+
+mod graph;
+mod network;
+mod ops;
+mod pages;
+mod weights;
+
+pub use graph::{Graph, Node, Recorder, Value};
+pub use network::{Buffer, EngineFailure, Network, StepReport, Update};
+pub use ops::{Activation, Attention, Grouping, Loss, LossTerms, NORM_EPSILON, Norm, Op, Window};
+pub use pages::Pages;
+pub use weights::{Layout, Parameter, Weights};

@@ -1,0 +1,17 @@
+//! Stands in for `bf16.rs` on processors other than x86-64, where the engine runs in float32.
+
+use super::matrix::Matrix;
+use super::product::Strip;
+use crate::plan::Factor;
+
+pub fn available() -> bool {
+    false
+}
+
+pub fn round(_: &[f32], _: &mut [half::bf16]) {
+    unreachable!("bf16 is not available");
+}
+
+pub fn multiply(_: Factor<Matrix>, _: Factor<Matrix>, _: &mut dyn FnMut(Strip)) {
+    unreachable!("bf16 is not available");
+}

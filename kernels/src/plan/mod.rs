@@ -1,0 +1,47 @@
+//! The fused engine's form of a graph: a list of kernel calls over buffers that are laid out ahead.
+//!
+//! Nothing here knows of a device.
+
+mod backward;
+mod forward;
+mod fuse;
+mod memory;
+mod step;
+
+use nwm_graph::{Graph, Layout};
+
+use crate::Precision;
+use forward::Lowering;
+pub use step::*;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Pass {
+    Forward,
+    /// Forward and backward. The gradients are replaced, or added to if `accumulate` is set.
+    Training {
+        accumulate: bool,
+    },
+}
+
+pub struct Plan {
+    pub steps: Vec<Step>,
+    pub inputs: Vec<View>,
+    pub output: View,
+    /// Where each [`Place::Scratch`] buffer starts in the arena, in bytes.
+    pub offsets: Vec<usize>,
+    pub arena_bytes: usize,
+}
+
+impl Plan {
+    pub fn new(graph: &Graph, layout: &Layout, precision: Precision, pass: Pass) -> Plan {
+        let mut lowering = Lowering::forward(graph, layout, precision);
+        if let Pass::Training { accumulate } = pass {
+            backward::append(&mut lowering, accumulate);
+        }
+        let output = lowering.view(graph.output());
+        let Lowering { steps, inputs, buffer_bytes, .. } = lowering;
+        let steps = fuse::merge_maps(steps, output);
+        let (offsets, arena_bytes) = memory::lay_out(&steps, &inputs, output, &buffer_bytes);
+        Plan { steps, inputs, output, offsets, arena_bytes }
+    }
+}

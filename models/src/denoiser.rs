@@ -1,0 +1,130 @@
+//! A CDiT on an engine: turns latents and moves into the graph's inputs, and its output back into latents.
+
+use std::sync::LazyLock;
+
+use anyhow::Result;
+use nwm_kernels::{Engine, Graph, Loss, LossTerms, Network, Recorder, Value, Weights};
+
+use crate::cdit::{BatchShape, Cdit, SCALAR_FEATURES};
+use crate::layers::{Graphs, Patches};
+use crate::objective::Example;
+use crate::sampler::{Estimate, Sampler};
+
+/// A move in the model's units: forward, left, turn and time offset.
+pub type Move = [f32; 4];
+
+/// What a batch's predictions are conditioned on.
+#[derive(Clone, Default)]
+pub struct Conditions {
+    /// `[observations, context, side, side, channels]`
+    pub contexts: Vec<f32>,
+    /// For each sample, its observation and its move.
+    pub samples: Vec<(usize, Move)>,
+}
+
+/// A graph's inputs. Making them needs no engine, so a loader's threads can.
+pub struct Batch {
+    shape: BatchShape,
+    inputs: Vec<Vec<f32>>,
+}
+
+impl Batch {
+    fn for_prediction(model: &Cdit, conditions: &Conditions, noisy: &[f32], levels: &[f32]) -> Batch {
+        let Conditions { contexts, samples } = conditions;
+        let observations = contexts.len() / (model.context * model.latent_len());
+        let observation = samples.iter().map(|&(observation, _)| observation as f32).collect();
+        let scalars = samples.iter().zip(levels);
+        let scalars =
+            scalars.flat_map(|(&(_, [forward, left, turn, time]), &level)| [level, time, forward, left, turn]);
+        let patches = patches(model, model.channels);
+        Batch {
+            shape: BatchShape { observations, samples: samples.len() },
+            inputs: vec![patches.planar(noisy), patches.planar(contexts), observation, features(scalars)],
+        }
+    }
+
+    pub fn for_training(model: &Cdit, conditions: &Conditions, examples: &[Example]) -> Batch {
+        let joined = |part: fn(&Example) -> &[f32]| examples.iter().map(part).collect::<Vec<_>>().concat();
+        let levels: Vec<f32> = examples.iter().map(|example| example.level).collect();
+        let mut batch = Batch::for_prediction(model, conditions, &joined(|example| &example.noisy), &levels);
+        let answers = [joined(|example| &example.target), joined(|example| &example.clean)];
+        batch.inputs.extend(answers.map(|latents| patches(model, model.channels).interleaved(&latents)));
+        batch.inputs.push(examples.iter().flat_map(|example| example.terms.to_row()).collect());
+        batch
+    }
+
+    fn inputs(&self) -> Vec<&[f32]> {
+        self.inputs.iter().map(Vec::as_slice).collect()
+    }
+}
+
+fn patches(model: &Cdit, channels: usize) -> Patches {
+    Patches { side: model.side, patch: model.architecture.patch, channels }
+}
+
+fn features(scalars: impl Iterator<Item = f32>) -> Vec<f32> {
+    const COUNT: usize = SCALAR_FEATURES / 2;
+    static RATES: LazyLock<[f32; COUNT]> =
+        LazyLock::new(|| std::array::from_fn(|i| (i as f32 * (-1e4f64.ln() / COUNT as f64) as f32).exp()));
+    scalars
+        .flat_map(|scalar| [f32::cos, f32::sin].map(|wave| RATES.map(|rate| wave(scalar * rate))))
+        .flatten()
+        .collect()
+}
+
+fn with_loss(model: &Cdit, g: &mut Recorder, shape: BatchShape) -> Value {
+    let prediction = model.forward(g, shape);
+    let [target, clean] = [(); 2].map(|_| g.input(prediction.rows, prediction.cols / 2));
+    let terms = g.input(shape.samples, LossTerms::COLUMNS);
+    g.loss(Loss { prediction, target, clean, terms, channels: model.channels })
+}
+
+pub fn training_graph(model: &Cdit, shape: BatchShape) -> Graph {
+    Graph::record(|g| with_loss(model, g, shape))
+}
+
+pub struct Denoiser {
+    pub model: Cdit,
+    pub network: Box<dyn Network>,
+    predicting: Graphs<BatchShape>,
+    training: Graphs<BatchShape>,
+}
+
+impl Denoiser {
+    pub fn new(model: Cdit, engine: Engine, weights: Weights) -> Result<Self> {
+        Ok(Self { model, network: engine.load(weights)?, predicting: Graphs::new(), training: Graphs::new() })
+    }
+
+    /// One model call. `noisy` is `[samples, side, side, channels]`, with a level for each sample.
+    pub fn estimate(&mut self, conditions: &Conditions, noisy: &[f32], levels: &[f32]) -> Result<Estimate> {
+        let (model, channels) = (&self.model, self.model.channels);
+        let batch = Batch::for_prediction(model, conditions, noisy, levels);
+        let graph = self.predicting.get(batch.shape, |g| model.forward(g, batch.shape));
+        let pixels = patches(model, 2 * channels).images(&self.network.forward(graph, &batch.inputs())?);
+        let half = |at: usize| pixels.chunks_exact(channels).skip(at).step_by(2).flatten().copied().collect();
+        Ok(Estimate { value: half(0), variance_logit: half(1) })
+    }
+
+    /// Draws a latent for each sample. `noise` gives `[samples, side, side, channels]`, first for the start.
+    pub fn sample(
+        &mut self,
+        sampler: Sampler,
+        conditions: &Conditions,
+        mut noise: impl FnMut() -> Vec<f32>,
+    ) -> Result<Vec<f32>> {
+        let model = |noisy: &[f32], level| self.estimate(conditions, noisy, &vec![level; conditions.samples.len()]);
+        sampler.sample(noise(), model, noise)
+    }
+
+    /// Each example's mean squared error and variational bound.
+    pub fn losses(&mut self, batch: &Batch) -> Result<(Vec<f32>, Vec<f32>)> {
+        let graph = self.training.get(batch.shape, |g| with_loss(&self.model, g, batch.shape));
+        Ok(self.network.forward(graph, &batch.inputs())?.chunks_exact(3).map(|row| (row[0], row[1])).unzip())
+    }
+
+    /// Adds a batch's gradients to those of the step under way.
+    pub fn accumulate(&mut self, batch: &Batch) -> Result<()> {
+        let graph = self.training.get(batch.shape, |g| with_loss(&self.model, g, batch.shape));
+        self.network.accumulate(graph, &batch.inputs())
+    }
+}
