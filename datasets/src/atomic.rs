@@ -1,0 +1,44 @@
+//! Files and folders that appear whole or not at all.
+
+use std::fs::{self, File, Permissions};
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use tempfile::Builder;
+
+/// What the names of unfinished files and folders start with.
+pub const PARTIAL: &str = ".partial-";
+
+fn beside(path: &Path) -> Result<&Path> {
+    let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    fs::create_dir_all(parent)?;
+    Ok(parent)
+}
+
+pub fn write_file(path: &Path, bytes: &[u8]) -> Result<()> {
+    let write = || -> Result<()> {
+        // The umask decides who may read it, as for any other file.
+        let mut file =
+            Builder::new().prefix(PARTIAL).permissions(Permissions::from_mode(0o666)).tempfile_in(beside(path)?)?;
+        file.write_all(bytes)?;
+        file.as_file().sync_all()?;
+        file.persist(path)?;
+        Ok(())
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Fails if `path` already holds anything.
+pub fn write_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+    let write = || -> Result<()> {
+        let parent = beside(path)?;
+        let partial = Builder::new().prefix(PARTIAL).tempdir_in(parent)?;
+        fill(partial.path())?;
+        File::open(partial.path())?.sync_all()?;
+        fs::rename(partial.path(), path)?;
+        Ok(File::open(parent)?.sync_all()?)
+    };
+    write().with_context(|| format!("cannot write {}", path.display()))
+}

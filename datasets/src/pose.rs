@@ -1,0 +1,83 @@
+//! Poses on the ground plane, and the moves between them.
+
+use std::f64::consts::{PI, TAU};
+
+use serde::{Deserialize, Serialize};
+
+/// A time offset of this many frames is 1 to the model.
+const FRAMES_PER_TIME_UNIT: f64 = 128.0;
+
+/// In metres and radians.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Pose {
+    pub x: f64,
+    pub y: f64,
+    pub yaw: f64,
+}
+
+/// In metres and radians, as seen from where it starts.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Motion {
+    pub forward: f64,
+    pub left: f64,
+    /// Within [−π, π).
+    pub turn: f64,
+}
+
+impl Pose {
+    pub fn motion_to(self, goal: Pose) -> Motion {
+        let (dx, dy, (sin, cos)) = (goal.x - self.x, goal.y - self.y, self.yaw.sin_cos());
+        Motion { forward: cos * dx + sin * dy, left: cos * dy - sin * dx, turn: wrap(goal.yaw - self.yaw) }
+    }
+}
+
+pub fn wrap(angle: f64) -> f64 {
+    (angle + PI).rem_euclid(TAU) - PI
+}
+
+/// The forward and left distances, in waypoint spacings, that the model sees as −1 and 1.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ActionStats {
+    pub min: [f64; 2],
+    pub max: [f64; 2],
+}
+
+impl Default for ActionStats {
+    fn default() -> Self {
+        Self { min: [-2.5, -4.0], max: [5.0, 4.0] }
+    }
+}
+
+/// How one dataset's metres become the model's units.
+#[derive(Clone, Copy, Debug)]
+pub struct ActionScale {
+    pub spacing: f64,
+    pub stats: ActionStats,
+}
+
+impl ActionScale {
+    /// Forward, left, turn and time, for a motion that takes `frames`.
+    pub fn to_model(self, motion: Motion, frames: i64) -> [f32; 4] {
+        let ActionStats { min, max } = self.stats;
+        let map = |metres: f64, axis: usize| (metres / self.spacing - min[axis]) / (max[axis] - min[axis]) * 2.0 - 1.0;
+        [map(motion.forward, 0), map(motion.left, 1), motion.turn, frames as f64 / FRAMES_PER_TIME_UNIT]
+            .map(|v| v as f32)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_move_is_seen_from_its_start_and_is_not_clipped() {
+        let (facing_north, goal) = (Pose { x: 1.0, y: 1.0, yaw: PI / 2.0 }, Pose { x: 0.0, y: 6.0, yaw: -0.75 * PI });
+        let scale = ActionScale { spacing: 0.5, stats: ActionStats::default() };
+        let found = scale.to_model(facing_north.motion_to(goal), -32);
+        for (found, expected) in found.into_iter().zip([7.0 / 3.0, 0.5, 0.75 * PI as f32, -0.25]) {
+            assert!((found - expected).abs() < 1e-6, "{found} is not {expected}");
+        }
+        assert_eq!(wrap(PI), -PI);
+    }
+}

@@ -1,0 +1,144 @@
+//! The quick suite: one prediction for each of a seeded set of held-out goals, beside two baselines.
+//!
+//! Copying the last frame shows what ignoring the future scores, and shuffled actions what ignoring the move does.
+
+mod cases;
+mod report;
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use anyhow::{Result, ensure};
+use image::RgbImage;
+use nwm_datasets::draws::{self, Purpose};
+use nwm_datasets::{checksum, progress};
+use nwm_kernels::{Engine, Weights};
+use nwm_models::cdit::Cdit;
+use nwm_models::denoiser::{Conditions, Denoiser};
+use nwm_models::sampler::Sampler;
+
+use crate::metrics::{Described, Metric, Scorer};
+use crate::pictures;
+use crate::tokenizer::Tokenizer;
+pub use cases::TestSet;
+use cases::{Case, Cases};
+use report::{Baselines, Outcome, Protocol, Scored};
+pub use report::{PICTURES_FILE, Report};
+
+const CASES_AT_ONCE: usize = 8;
+const CASES_PICTURED: usize = 12;
+
+pub struct Settings {
+    pub samples: usize,
+    pub seed: u64,
+    pub sampler: Sampler,
+    pub metrics: Vec<Metric>,
+}
+
+pub struct QuickSuite {
+    settings: Settings,
+    engine: Engine,
+    tokenizer: Tokenizer,
+    scorer: Scorer,
+    cases: Cases,
+    /// By frame. These do not depend on the model, so only the first evaluation works them out.
+    latents: Vec<Option<Vec<f32>>>,
+    described: Vec<Option<Described>>,
+}
+
+impl QuickSuite {
+    /// Reads every frame and opens every weight file that the suite will need.
+    pub fn new(sets: &[TestSet], settings: Settings, tokenizer: Tokenizer, engine: Engine) -> Result<Self> {
+        let cases = Cases::draw(sets, settings.samples, settings.seed, tokenizer.image_size)?;
+        let scorer = Scorer::load(&settings.metrics, engine)?;
+        let (latents, described) = cases.frames.iter().map(|_| (None, None)).unzip();
+        Ok(Self { settings, engine, tokenizer, scorer, cases, latents, described })
+    }
+
+    /// Takes one picture through every network, so that whatever would fail an evaluation fails now.
+    pub fn rehearse(&mut self, denoiser: &mut Denoiser) -> Result<()> {
+        let latent = self.tokenizer.encode(&self.cases.frames[..1])?.remove(0).mean;
+        let samples = vec![(0, self.cases.cases[0].moves[0])];
+        denoiser.estimate(&Conditions { contexts: latent.repeat(denoiser.model.context), samples }, &latent, &[0.0])?;
+        let described = self.scorer.describe(self.tokenizer.decode(&latent)?)?;
+        self.scorer.score(&described[0], &described[0]).map(drop)
+    }
+
+    pub fn run(&mut self, model: Cdit, weights: Weights, step: Option<u64>) -> Result<Report> {
+        let Settings { sampler, seed, samples, .. } = self.settings;
+        let labels: Vec<_> = self.cases.cases.iter().map(|case| (&case.label, case.moves)).collect();
+        let index_hash = checksum::of_bytes(&serde_json::to_vec(&labels)?);
+        let protocol = Protocol { name: "quick", sampler, seed, weights_hash: hash(&weights), index_hash };
+        let mut denoiser = Denoiser::new(model, self.engine, weights)?;
+
+        let (bar, mut scored, mut pictured) = (progress::bar("Evaluating", samples), Vec::new(), Vec::new());
+        for first in (0..samples).step_by(CASES_AT_ONCE) {
+            let batch = first..samples.min(first + CASES_AT_ONCE);
+            self.prepare(batch.clone())?;
+            let predictions = self.predict(&mut denoiser, batch.clone())?;
+            for (case, pair) in self.cases.cases[batch].iter().zip(predictions.chunks_exact(2)) {
+                let [last, truth] = case.shown().map(|frame| self.described[frame].as_ref().expect("it was prepared"));
+                let score = |guess| self.scorer.score(guess, truth);
+                let baselines = Baselines { copy_last: score(last)?, shuffled_actions: score(&pair[1])? };
+                scored.push(Scored {
+                    label: case.label.clone(),
+                    outcome: Outcome { metrics: score(&pair[0])?, baselines },
+                });
+                if pictured.len() < CASES_PICTURED {
+                    pictured.push([last, truth, &pair[0]].map(|described| described.image.clone()));
+                }
+                bar.inc(1);
+            }
+        }
+        let sheet = pictures::sheet(&pictured.iter().map(<[_; 3]>::each_ref).collect::<Vec<_>>())?;
+        Ok(Report::new(step, protocol, scored, sheet))
+    }
+
+    fn prepare(&mut self, batch: Range<usize>) -> Result<()> {
+        let (cases, frames) = (&self.cases.cases[batch], &self.cases.frames);
+        let contexts = cases.iter().flat_map(|case| case.context.iter().copied());
+        fill(&mut self.latents, contexts, frames, |images| {
+            Ok(self.tokenizer.encode(&images)?.into_iter().map(|posterior| posterior.mean).collect())
+        })?;
+        fill(&mut self.described, cases.iter().flat_map(Case::shown), frames, |images| self.scorer.describe(images))
+    }
+
+    /// For each case, what its own move leads to, and then what the wrong one does from the same noise.
+    fn predict(&mut self, denoiser: &mut Denoiser, batch: Range<usize>) -> Result<Vec<Described>> {
+        let mut conditions = Conditions::default();
+        for (observation, case) in self.cases.cases[batch.clone()].iter().enumerate() {
+            conditions.contexts.extend(case.context.iter().flat_map(|&frame| self.latents[frame].iter().flatten()));
+            conditions.samples.extend(case.moves.map(|action| (observation, action)));
+        }
+        let stream = |case: usize| draws::stream(self.settings.seed, Purpose::EvaluationNoise, case as u64);
+        let (mut streams, len) = (batch.map(stream).collect::<Vec<_>>(), denoiser.model.latent_len());
+        let noise = || streams.iter_mut().flat_map(|rng| draws::normal(rng, len).repeat(2)).collect();
+        let latents = denoiser.sample(self.settings.sampler, &conditions, noise)?;
+        ensure!(latents.iter().all(|value| value.is_finite()), "the model's predictions are not finite");
+        self.scorer.describe(self.tokenizer.decode(&latents)?)
+    }
+}
+
+impl Case {
+    /// The last frame of the context, and the truth.
+    fn shown(&self) -> [usize; 2] {
+        [self.context[self.context.len() - 1], self.truth]
+    }
+}
+
+fn hash(weights: &Weights) -> String {
+    checksum::of_bytes(bytemuck::cast_slice(weights.flat()))
+}
+
+/// Works out, in one go, those of the `wanted` slots that are empty.
+fn fill<T>(
+    slots: &mut [Option<T>],
+    wanted: impl Iterator<Item = usize>,
+    frames: &[RgbImage],
+    work: impl FnOnce(Vec<RgbImage>) -> Result<Vec<T>>,
+) -> Result<()> {
+    let empty: BTreeSet<usize> = wanted.filter(|&frame| slots[frame].is_none()).collect();
+    let results = work(empty.iter().map(|&frame| frames[frame].clone()).collect())?;
+    empty.into_iter().zip(results).for_each(|(frame, result)| slots[frame] = Some(result));
+    Ok(())
+}
