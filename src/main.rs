@@ -1,1 +1,65 @@
-fn main() {}
+//! The `nwm` command.
+
+mod checkpoint;
+mod cli;
+mod commands;
+mod config;
+mod data;
+mod hub;
+mod log;
+mod memory;
+mod parity;
+mod self_check;
+mod train;
+
+use std::fmt;
+use std::io::{self, ErrorKind};
+use std::process::ExitCode;
+
+use clap::Parser;
+use nwm_kernels::EngineFailure;
+
+fn main() -> ExitCode {
+    match commands::run(cli::Cli::parse().command) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            log::to_stderr(&format!("error: {error:#}"));
+            ExitCode::from(if is_bad_input(&error) { 2 } else { 1 })
+        }
+    }
+}
+
+/// Marks an error that the user's input did not cause.
+#[derive(Debug)]
+struct Failure(String);
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Failure {}
+
+/// Nearly every error that this program raises is about its input. The others are marked, or come from the system.
+fn is_bad_input(error: &anyhow::Error) -> bool {
+    use ErrorKind::*;
+    let about_a_path = |error: &io::Error| {
+        matches!(
+            error.kind(),
+            NotFound
+                | NotADirectory
+                | IsADirectory
+                | AlreadyExists
+                | DirectoryNotEmpty
+                | PermissionDenied
+                | ReadOnlyFilesystem
+                | InvalidFilename
+                | InvalidInput
+                | InvalidData
+                | UnexpectedEof
+        )
+    };
+    let mut from_the_system = error.chain().filter_map(|cause| cause.downcast_ref::<io::Error>());
+    !error.is::<Failure>() && !error.is::<EngineFailure>() && from_the_system.all(about_a_path)
+}

@@ -42,7 +42,6 @@ impl Objective {
 }
 
 /// One latent to denoise, with the answer.
-#[derive(Clone)]
 pub struct Example {
     pub clean: Vec<f32>,
     pub noisy: Vec<f32>,
@@ -52,6 +51,11 @@ pub struct Example {
 }
 
 impl Example {
+    /// Fills a batch, and adds nothing to its loss.
+    pub fn padding(len: usize) -> Example {
+        Example::new(vec![0.0; len], vec![0.0; len], Noisiness::Time(0.0), 0.0)
+    }
+
     /// `weight` is the example's share of the step's loss.
     pub fn new(clean: Vec<f32>, noise: Vec<f32>, noisiness: Noisiness, weight: f32) -> Example {
         static CHAIN: LazyLock<Vec<Link>> = LazyLock::new(|| chain(LEVELS));

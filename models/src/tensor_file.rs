@@ -129,7 +129,7 @@ impl TensorFile {
 }
 
 /// Writes sets of weights as float32, each with a prefix before its names.
-pub fn write(sets: &[(&str, &Weights)], to: impl Write) -> Result<()> {
+pub fn write(sets: &[(&str, Weights)], to: impl Write) -> Result<()> {
     let (mut entries, mut data, mut end) = (Vec::new(), Vec::new(), 0);
     for (prefix, weights) in sets {
         for parameter in weights.layout().parameters() {

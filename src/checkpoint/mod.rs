@@ -1,0 +1,153 @@
+//! A checkpoint folder: three safetensors files and `state.json`. `docs/formats.md` describes them.
+
+mod shelf;
+mod source;
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use nwm_datasets::{atomic, checksum};
+use nwm_kernels::{Buffer, Layout, Network, Weights};
+use nwm_models::tensor_file::{self, TensorFile};
+use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::config::Config;
+pub use shelf::{Shelf, step_name};
+pub use source::Source;
+
+const FORMAT_VERSION: u64 = 1;
+const STATE_FILE: &str = "state.json";
+pub const MODEL_FILE: &str = "model.safetensors";
+pub const EMA_FILE: &str = "ema.safetensors";
+/// Each file's buffers, with the prefixes of their tensors' names.
+const FILES: [(&str, &[(&str, Buffer)]); 3] = [
+    (MODEL_FILE, &[("", Buffer::Weights)]),
+    (EMA_FILE, &[("", Buffer::Ema)]),
+    ("optimizer.safetensors", &[("exp_avg.", Buffer::FirstMoment), ("exp_avg_sq.", Buffer::SecondMoment)]),
+];
+
+/// Where a run stands. Every random draw follows from this and the seed.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Progress {
+    pub step: u64,
+    pub observations_seen: u64,
+}
+
+/// What a run learns from, by content, so that moving the files changes nothing.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Fingerprints {
+    pub tokenizer: String,
+    pub datasets: BTreeMap<String, String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct State {
+    format_version: u64,
+    #[serde(flatten)]
+    pub progress: Progress,
+    pub config: Value,
+    pub fingerprints: Fingerprints,
+    /// By file.
+    checksums: BTreeMap<String, String>,
+}
+
+/// Not damage: a later release wrote the checkpoint.
+#[derive(Debug)]
+pub struct TooNew;
+
+impl std::fmt::Display for TooNew {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("a later release of nwm wrote it; upgrade nwm")
+    }
+}
+
+pub struct Checkpoint {
+    pub folder: PathBuf,
+    pub state: State,
+}
+
+impl Checkpoint {
+    pub fn open(folder: &Path) -> Result<Self> {
+        let path = folder.join(STATE_FILE);
+        let read = || {
+            let tree: Value = serde_json::from_slice(&fs::read(&path)?)?;
+            ensure!(tree["format_version"].as_u64() <= Some(FORMAT_VERSION), TooNew);
+            Ok(serde_json::from_value(tree)?)
+        };
+        let state = read().with_context(|| format!("cannot read {}", path.display()))?;
+        Ok(Self { folder: folder.into(), state })
+    }
+
+    fn verify_file(&self, name: &str) -> Result<()> {
+        let path = self.folder.join(name);
+        let intact = self.state.checksums.get(name) == Some(&checksum::of_files(&[&path])?);
+        ensure!(intact, "{} is damaged: it does not have the checksum in {STATE_FILE}", path.display());
+        Ok(())
+    }
+
+    pub fn verify(&self) -> Result<()> {
+        FILES.par_iter().map(|(name, _)| self.verify_file(name)).collect::<Vec<_>>().into_iter().collect()
+    }
+
+    pub fn config(&self) -> Result<Config> {
+        let config = Config::from_tree(self.state.config.clone(), &[]);
+        config.with_context(|| format!("cannot use the config in {}", self.folder.join(STATE_FILE).display()))
+    }
+
+    pub fn restore(&self, layout: &Arc<Layout>, network: &mut dyn Network) -> Result<()> {
+        for (name, buffers) in FILES {
+            let file = TensorFile::open(&self.folder.join(name))?;
+            for &(prefix, buffer) in buffers {
+                network.write(buffer, file.weights(layout, prefix)?)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A copy of a run's state, which training can go on past while it is written.
+pub struct Snapshot {
+    state: State,
+    /// In the order of [`FILES`].
+    files: Vec<Vec<(&'static str, Weights)>>,
+}
+
+impl Snapshot {
+    pub fn take(
+        network: &mut dyn Network,
+        progress: Progress,
+        config: &Config,
+        fingerprints: &Fingerprints,
+    ) -> Result<Self> {
+        let mut files = Vec::new();
+        for (_, buffers) in FILES {
+            files.push(
+                buffers.iter().map(|&(prefix, buffer)| Ok((prefix, network.read(buffer)?))).collect::<Result<_>>()?,
+            );
+        }
+        let (config, fingerprints) = (config.to_tree()?, fingerprints.clone());
+        let state =
+            State { format_version: FORMAT_VERSION, progress, config, fingerprints, checksums: BTreeMap::new() };
+        Ok(Self { state, files })
+    }
+
+    fn write(self, folder: &Path) -> Result<()> {
+        let Self { mut state, files } = self;
+        atomic::write_folder(folder, |folder| {
+            for ((name, _), sets) in FILES.into_iter().zip(files) {
+                let finite = |weights: &Weights| weights.flat().iter().fold(true, |all, value| all & value.is_finite());
+                ensure!(sets.iter().all(|(_, weights)| finite(weights)), "the weights are not finite");
+                let file = File::create_new(folder.join(name))?;
+                tensor_file::write(&sets, &file)?;
+                file.sync_all()?;
+                state.checksums.insert(name.into(), checksum::of_files(&[folder.join(name)])?);
+            }
+            atomic::write_file(&folder.join(STATE_FILE), &serde_json::to_vec_pretty(&state)?)
+        })
+    }
+}

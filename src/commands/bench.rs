@@ -1,0 +1,122 @@
+//! `nwm bench`.
+
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+use image::RgbImage;
+use indicatif::HumanBytes;
+use nwm_datasets::draws::{self, Purpose};
+use nwm_datasets::frame;
+use nwm_datasets::training::{Drawn, Goal};
+use nwm_eval::metrics::{Metric, Scorer};
+use nwm_kernels::Engine;
+use nwm_models::denoiser::{Conditions, Denoiser};
+use nwm_models::init::random_weights;
+use serde_json::json;
+
+use crate::cli::{BenchArgs, Job};
+use crate::config::Config;
+use crate::train::batches::Recipe;
+use crate::{hub, memory};
+
+const WARM_UP_STEPS: usize = 2;
+/// Stable Diffusion's latents, which `train` and `sample` make up so that they need no download.
+const LATENT_STRIDE: usize = 8;
+const LATENT_CHANNELS: usize = 4;
+
+/// Samples in one step, and the step.
+type Work<'a> = (usize, Box<dyn FnMut() -> Result<()> + 'a>);
+
+pub fn bench(args: BenchArgs) -> Result<()> {
+    let settings = json!({
+        "run_name": "bench", "model": args.model, "batch_size": args.batch_size, "image_size": args.image_size,
+        "lr": 8e-5, "grad_clip_val": 10.0, "datasets": { "bench": { "data_folder": ".", "train": "." } },
+    });
+    let config = Config::from_tree(settings, &args.set)?;
+    let engine = args.hardware.engine(config.precision)?;
+    let started = Instant::now();
+    let (samples, mut step) = match args.job {
+        Job::Train => train(&config, engine)?,
+        Job::Sample => sample(&config, engine)?,
+        Job::Encode | Job::Decode | Job::Perceptual => (config.batch_size, on_images(args.job, &config, engine)?),
+    };
+    step()?;
+    let first_step = started.elapsed().as_secs_f64();
+    let timed = |_| {
+        let started = Instant::now();
+        step().map(|()| started.elapsed().as_secs_f64())
+    };
+    let mut seconds =
+        (1..WARM_UP_STEPS + args.steps).map(timed).collect::<Result<Vec<_>>>()?.split_off(WARM_UP_STEPS - 1);
+    seconds.sort_by(f64::total_cmp);
+    let median = (seconds[(args.steps - 1) / 2] + seconds[args.steps / 2]) / 2.0;
+
+    let (rate, peak) = (samples as f64 / median, memory::peak_bytes());
+    let json = json!({
+        "samples_per_sec": rate, "engine": engine.kind(), "device": engine.device(), "precision": engine.precision(),
+        "peak_memory_bytes": peak, "first_step_s": first_step, "samples_per_step": samples,
+    });
+    let peak = peak.map(|bytes| format!(", peak memory {}", HumanBytes(bytes))).unwrap_or_default();
+    args.output.print(&json, format!("{rate:.2} samples a second with the {engine}{peak}"))
+}
+
+fn normal(len: usize) -> Vec<f32> {
+    draws::normal(&mut draws::stream(0, Purpose::Observation, 0), len)
+}
+
+fn recipe(config: &Config) -> Result<Recipe> {
+    ensure!(config.image_size.is_multiple_of(LATENT_STRIDE), "--image-size must be a multiple of {LATENT_STRIDE}");
+    Ok(Recipe::new(config, config.cdit(config.image_size / LATENT_STRIDE, LATENT_CHANNELS)?))
+}
+
+fn train(config: &Config, engine: Engine) -> Result<Work<'_>> {
+    let recipe = recipe(config)?;
+    let Recipe { model, shape, .. } = recipe;
+    memory::check(&model, shape, engine, 0)?;
+    let mut denoiser = Denoiser::new(model, engine, random_weights(&model, 0)?)?;
+    let goal = |_| Goal { latent: normal(model.latent_len()), action: [0.5, -0.2, 0.1, 0.3] };
+    let observation = |_| Drawn {
+        context: normal(model.context * model.latent_len()),
+        goals: (0..shape.samples / shape.observations).map(goal).collect(),
+    };
+    // In a run, the loader's threads make this ahead of the step.
+    let batch = recipe.batch((0..shape.observations).map(observation).collect(), 0, 1.0 / shape.samples as f32);
+    let mut step = 0;
+    let work = move || {
+        step += 1;
+        denoiser.accumulate(&batch)?;
+        denoiser.network.update(&config.update(step))?;
+        ensure!(
+            denoiser.network.reports()?[0].gradient_norm.is_finite(),
+            "the step was skipped, so its time means nothing"
+        );
+        Ok(())
+    };
+    Ok((shape.samples, Box::new(work)))
+}
+
+fn sample(config: &Config, engine: Engine) -> Result<Work<'_>> {
+    let Recipe { model, shape, .. } = recipe(config)?;
+    let mut denoiser = Denoiser::new(model, engine, random_weights(&model, 0)?)?;
+    let conditions = Conditions {
+        contexts: normal(shape.observations * model.context * model.latent_len()),
+        samples: (0..shape.samples).map(|sample| (sample % shape.observations, [0.5, -0.2, 0.1, 0.3])).collect(),
+    };
+    let (noisy, levels) = (normal(shape.samples * model.latent_len()), vec![500.0; shape.samples]);
+    Ok((shape.samples, Box::new(move || denoiser.estimate(&conditions, &noisy, &levels).map(drop))))
+}
+
+fn on_images(job: Job, config: &Config, engine: Engine) -> Result<Box<dyn FnMut() -> Result<()>>> {
+    let (count, size) = (config.batch_size, config.image_size);
+    let images: Vec<RgbImage> = frame::from_floats(&normal(count * size * size * 3), size);
+    if let Job::Perceptual = job {
+        let mut scorer = Scorer::load(&[Metric::Perceptual], engine)?;
+        return Ok(Box::new(move || scorer.describe(images.clone()).map(drop)));
+    }
+    let mut tokenizer = hub::tokenizer(config, engine)?;
+    let latents = normal(count * tokenizer.side.pow(2) * tokenizer.channels);
+    Ok(match job {
+        Job::Encode => Box::new(move || tokenizer.encode(&images).map(drop)),
+        _ => Box::new(move || tokenizer.decode(&latents).map(drop)),
+    })
+}

@@ -1,0 +1,55 @@
+//! One function for each command: it reads the flags, does the job and prints the result.
+
+mod bench;
+mod data;
+mod doctor;
+mod eval;
+
+use anyhow::Result;
+use nwm_eval::quick::PICTURES_FILE;
+use nwm_models::tensor_file::TensorFile;
+use nwm_models::vae::{VaeConfig, WEIGHTS_FILE};
+use serde_json::json;
+
+use crate::cli::{Command, ConfigArgs, DataCommand, TrainArgs};
+use crate::config::Config;
+use crate::hub;
+use crate::train::{Finished, start};
+
+pub fn run(command: Command) -> Result<()> {
+    match command {
+        Command::Train(args) => train(args),
+        Command::Eval(args) => eval::eval(args),
+        Command::Compare(args) => eval::compare(args),
+        Command::Data(DataCommand::Check(args)) => data::check(args),
+        Command::Data(DataCommand::Encode(args)) => data::encode(args),
+        Command::Data(DataCommand::Synth(args)) => data::synth(args),
+        Command::Fetch(args) => fetch(args),
+        Command::Doctor(args) => doctor::doctor(args),
+        Command::Bench(args) => bench::bench(args),
+    }
+}
+
+fn train(args: TrainArgs) -> Result<()> {
+    let config = Config::read(args.config(), &args.overrides())?;
+    let engine = args.hardware.engine(config.precision)?;
+    let (run, learner) = start(config, engine, args.allow_changes)?;
+    let Finished { step, checkpoint, evaluation } = run.train(learner)?;
+
+    let (report, pictures) = evaluation.map(|(report, folder)| (report, folder.join(PICTURES_FILE))).unzip();
+    let mut text = format!("Trained to step {step}: {}", checkpoint.display());
+    if let (Some(report), Some(pictures)) = (&report, &pictures) {
+        text += &format!("\n{}", eval::summary(report, pictures));
+    }
+    args.output.print(&json!({ "step": step, "checkpoint": checkpoint, "pictures": pictures, "eval": report }), text)
+}
+
+fn fetch(args: ConfigArgs) -> Result<()> {
+    let config = Config::read(&args.config, &args.overrides.set)?;
+    let Some(folder) = hub::vae_folder(&config.tokenizer)? else {
+        return args.output.print(&json!({ "tokenizer": null }), "This config needs no download");
+    };
+    VaeConfig::read(&folder)?;
+    TensorFile::open(&folder.join(WEIGHTS_FILE))?;
+    args.output.print(&json!({ "tokenizer": folder }), format!("The VAE is in {}", folder.display()))
+}

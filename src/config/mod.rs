@@ -1,0 +1,189 @@
+//! Every setting of a run. `docs/configuration.md` says what each means.
+
+mod load;
+mod optimizer;
+mod validate;
+mod values;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use nwm_datasets::pose::ActionStats;
+use nwm_datasets::split::Horizon;
+use nwm_datasets::synth::World;
+use nwm_eval::metrics::Metric;
+use nwm_kernels::Precision;
+use nwm_models::cdit::{Architecture, Cdit};
+use nwm_models::objective::Objective;
+use nwm_models::sampler::{Method, Sampler};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use optimizer::{AdamW, Ema, Schedule};
+pub use values::{Auto, Override, TokenizerChoice};
+
+pub type PrecisionChoice = Auto<Precision>;
+
+/// Attention grows with the square of this.
+const MAX_TOKENS: usize = 16_384;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    pub run_name: String,
+    pub results_dir: PathBuf,
+    pub cache_dir: Option<PathBuf>,
+
+    pub model: Architecture,
+    pub objective: Objective,
+    pub tokenizer: TokenizerChoice,
+    pub image_size: usize,
+    pub context_size: usize,
+    pub precision: PrecisionChoice,
+    pub init_from: Option<PathBuf>,
+    pub from_checkpoint: Option<PathBuf>,
+
+    pub datasets: BTreeMap<String, Dataset>,
+    pub distance: Distance,
+    pub len_traj_pred: usize,
+    pub normalize: bool,
+    pub action_stats: ActionStats,
+    pub num_workers: usize,
+
+    pub batch_size: usize,
+    pub global_batch_size: Option<usize>,
+    pub lr: f64,
+    pub lr_schedule: Schedule,
+    pub adamw: AdamW,
+    pub grad_clip_val: f64,
+    pub ema: Ema,
+    pub seed: u64,
+
+    pub epochs: u64,
+    pub max_steps: Option<u64>,
+    pub log_every: u64,
+    pub ckpt_every: u64,
+    pub checkpoints: Retention,
+    pub eval_every: u64,
+    pub eval: Evaluation,
+    pub eval_datasets: BTreeMap<String, Dataset>,
+
+    // Upstream's protocol settings. They are carried into checkpoints; the quick suite follows the training horizon.
+    eval_distance: Option<Value>,
+    eval_len_traj_pred: Option<usize>,
+    eval_context_size: Option<usize>,
+    traj_stride: Option<usize>,
+    trajectory_eval_distance: Option<Distance>,
+    trajectory_eval_len_traj_pred: Option<usize>,
+    trajectory_eval_context_size: Option<usize>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Dataset {
+    /// Empty only until a `synth` dataset is given its folder.
+    #[serde(default)]
+    pub data_folder: PathBuf,
+    pub train: Option<PathBuf>,
+    pub test: Option<PathBuf>,
+    pub synth: Option<World>,
+    #[serde(default = "four")]
+    pub goals_per_obs: usize,
+    pub distance: Option<Distance>,
+    pub len_traj_pred: Option<usize>,
+    pub metric_waypoint_spacing: Option<f64>,
+    #[serde(default = "four")]
+    pub fps: f64,
+    planning_prior: Option<PlanningPrior>,
+}
+
+fn four<T: From<u8>>() -> T {
+    4.into()
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct PlanningPrior {
+    mu: [f64; 3],
+    var_scale: [f64; 3],
+}
+
+/// The nearest and farthest goals, in frames.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Distance {
+    pub min_dist_cat: i32,
+    pub max_dist_cat: i32,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Retention {
+    pub keep_last: usize,
+    pub keep_every: Option<u64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Evaluation {
+    pub samples: usize,
+    pub seed: u64,
+    pub sampler: Option<Method>,
+    pub sampler_steps: Option<usize>,
+    pub metrics: Vec<Metric>,
+}
+
+impl Config {
+    pub fn run_folder(&self) -> PathBuf {
+        self.results_dir.join(&self.run_name)
+    }
+
+    pub fn cache_dir(&self) -> PathBuf {
+        self.cache_dir.clone().unwrap_or_else(|| self.results_dir.join("latents"))
+    }
+
+    pub fn global_batch_size(&self) -> usize {
+        self.global_batch_size.unwrap_or(self.batch_size)
+    }
+
+    /// Checkpoints at multiples of this stay for good; 0 means none.
+    pub fn keep_every(&self) -> u64 {
+        self.checkpoints.keep_every.unwrap_or(self.ckpt_every.saturating_mul(10))
+    }
+
+    pub fn horizon(&self, dataset: &Dataset) -> Horizon {
+        let Distance { min_dist_cat, max_dist_cat } = dataset.distance.unwrap_or(self.distance);
+        let ahead = dataset.len_traj_pred.unwrap_or(self.len_traj_pred);
+        Horizon { context: self.context_size, ahead, offsets: min_dist_cat.into()..=max_dist_cat.into() }
+    }
+
+    /// A model knows metres by the spacings that it was trained with, so those are not measured again.
+    pub fn inherit_spacings(&mut self, earlier: &Config) {
+        for (name, dataset) in &mut self.datasets {
+            let spacing = earlier.datasets.get(name).and_then(|earlier| earlier.metric_waypoint_spacing);
+            dataset.metric_waypoint_spacing = dataset.metric_waypoint_spacing.or(spacing);
+        }
+    }
+
+    pub fn sampler(&self) -> Result<Sampler> {
+        Sampler::new(self.objective, self.eval.sampler, self.eval.sampler_steps).context("eval.sampler")
+    }
+
+    /// The model over latents of this side and depth.
+    pub fn cdit(&self, side: usize, channels: usize) -> Result<Cdit> {
+        let (size, unit) = (self.image_size, self.image_size / side.max(1) * self.model.patch);
+        ensure!(
+            size.is_multiple_of(unit) && side > 0,
+            "image_size {size} must be a multiple of {unit}, the tokenizer's stride times model.patch; try {}",
+            size.next_multiple_of(unit)
+        );
+        let model = Cdit { architecture: self.model, context: self.context_size, side, channels };
+        ensure!(
+            model.tokens() <= MAX_TOKENS,
+            "image_size {size} gives {} tokens a frame, and the limit is {MAX_TOKENS}; lower it, or raise model.patch",
+            model.tokens()
+        );
+        Ok(model)
+    }
+}

@@ -1,0 +1,51 @@
+//! Checks an engine against the plain one on the CPU, with a small seeded model and no files.
+
+use anyhow::Result;
+use nwm_datasets::draws::{self, Purpose};
+use nwm_kernels::{Buffer, Device, Engine, EngineKind, Update, Weights};
+use nwm_models::cdit::{Architecture, Cdit};
+use nwm_models::denoiser::{Batch, Conditions, Denoiser};
+use nwm_models::init::random_weights;
+use nwm_models::objective::{Example, Noisiness};
+
+use crate::parity::{Errors, gradient_error, relative_error};
+
+const MODEL: Cdit =
+    Cdit { architecture: Architecture { depth: 1, width: 48, heads: 2, patch: 2 }, context: 2, side: 10, channels: 4 };
+
+struct Outcome {
+    mse: Vec<f32>,
+    gradients: Weights,
+    losses: Vec<f32>,
+}
+
+fn train(engine: Engine) -> Result<Outcome> {
+    let (mut rng, len) = (draws::stream(0, Purpose::Noise, 0), MODEL.latent_len());
+    let mut normal = |len| draws::normal(&mut rng, len);
+    let samples = vec![(0, [0.5, -1.0, 0.3, 0.1]), (1, [2.0, 0.1, -2.0, -0.2]), (0, [-0.3, 0.0, 1.0, 0.4])];
+    let conditions = Conditions { contexts: normal(2 * MODEL.context * len), samples };
+    let examples = [Noisiness::Level(3), Noisiness::Level(700), Noisiness::Time(0.4)];
+    let examples = examples.map(|noisiness| Example::new(normal(len), normal(len), noisiness, 1.0 / 3.0));
+    let batch = Batch::for_training(&MODEL, &conditions, &examples);
+
+    let mut denoiser = Denoiser::new(MODEL, engine, random_weights(&MODEL, 0)?)?;
+    let (mse, _) = denoiser.losses(&batch)?;
+    for step in 1..=3 {
+        denoiser.accumulate(&batch)?;
+        let (betas, clip) = ([0.9, 0.999], Some(1.0));
+        let update = Update { step, rate: 1e-3, betas, epsilon: 1e-8, weight_decay: 0.1, clip, ema_decay: 0.9 };
+        denoiser.network.update(&update)?;
+    }
+    let losses = denoiser.network.reports()?.iter().map(|report| report.loss).collect();
+    Ok(Outcome { mse, gradients: denoiser.network.read(Buffer::Gradients)?, losses })
+}
+
+/// Under the names, and so the tolerances, of a parity case.
+pub fn run(engine: Engine) -> Result<Errors> {
+    let (found, expected) = (train(engine)?, train(Engine::choose(Some(EngineKind::Burn), Some(Device::Cpu), None)?)?);
+    Ok(Errors::from([
+        ("mse", relative_error(&found.mse, &expected.mse)),
+        ("grad", gradient_error(&found.gradients, &expected.gradients, engine.precision())),
+        ("losses", relative_error(&found.losses, &expected.losses)),
+    ]))
+}

@@ -1,0 +1,77 @@
+//! From observations to the noised micro-batches of one step.
+
+use anyhow::Result;
+use nwm_datasets::draws::{self, Purpose};
+use nwm_datasets::training::{Drawn, TrainingSet};
+use nwm_models::cdit::{BatchShape, Cdit};
+use nwm_models::denoiser::{Batch, Conditions};
+use nwm_models::objective::{Example, Objective};
+
+use crate::config::Config;
+
+/// How observations become a micro-batch.
+pub struct Recipe {
+    pub model: Cdit,
+    /// Every micro-batch is padded to this, so that one plan serves the whole run.
+    pub shape: BatchShape,
+    objective: Objective,
+    seed: u64,
+}
+
+impl Recipe {
+    pub fn new(config: &Config, model: Cdit) -> Self {
+        let goals = config.datasets.values().filter(|it| it.train.is_some()).map(|it| it.goals_per_obs).max();
+        // The fewest passes that `batch_size` allows, evenly filled.
+        let total = config.global_batch_size();
+        let observations = total.div_ceil(total.div_ceil(config.batch_size));
+        let shape = BatchShape { observations, samples: observations * goals.unwrap_or(1) };
+        Self { model, shape, objective: config.objective, seed: config.seed }
+    }
+
+    /// `position` is that of the first observation in the run; `weight` is each sample's share of the loss.
+    pub fn batch(&self, observations: Vec<Drawn>, position: u64, weight: f32) -> Batch {
+        let (mut conditions, mut examples) = (Conditions::default(), Vec::new());
+        for (observation, Drawn { context, goals }) in observations.into_iter().enumerate() {
+            let mut rng = draws::stream(self.seed, Purpose::Noise, position + observation as u64);
+            conditions.contexts.extend(context);
+            for goal in goals {
+                let (noisiness, noise) = (self.objective.draw(&mut rng), draws::normal(&mut rng, goal.latent.len()));
+                conditions.samples.push((observation, goal.action));
+                examples.push(Example::new(goal.latent, noise, noisiness, weight));
+            }
+        }
+        conditions.contexts.resize(self.shape.observations * self.model.context * self.model.latent_len(), 0.0);
+        conditions.samples.resize(self.shape.samples, Default::default());
+        examples.resize_with(self.shape.samples, || Example::padding(self.model.latent_len()));
+        Batch::for_training(&self.model, &conditions, &examples)
+    }
+}
+
+pub struct Batches {
+    pub set: TrainingSet,
+    pub recipe: Recipe,
+    /// Observations in a step.
+    pub size: usize,
+}
+
+pub struct StepBatch {
+    pub parts: Vec<Batch>,
+    /// Without padding.
+    pub samples: usize,
+}
+
+impl Batches {
+    /// The step that starts after `position` observations.
+    pub fn at(&self, position: u64) -> Result<StepBatch> {
+        let positions: Vec<u64> = (position..).take(self.size).collect();
+        let samples = positions.iter().map(|&position| self.set.goals_at(position)).sum();
+        let part = |positions: &[u64]| {
+            let observations = positions.iter().map(|&position| self.set.draw(position)).collect::<Result<_>>()?;
+            Ok(self.recipe.batch(observations, positions[0], 1.0 / samples as f32))
+        };
+        Ok(StepBatch {
+            parts: positions.chunks(self.recipe.shape.observations).map(part).collect::<Result<_>>()?,
+            samples,
+        })
+    }
+}
