@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use nwm_kernels::checks::{relative_error, worst_error};
 use nwm_kernels::{Buffer, Engine, Precision, Update, Weights};
 use nwm_models::cdit::{Architecture, Cdit};
 use nwm_models::denoiser::{Batch, Conditions, Denoiser};
@@ -27,19 +28,10 @@ pub fn failures(errors: &Errors, precision: Precision) -> Vec<&'static str> {
     errors.iter().filter(|&(name, &error)| error.is_nan() || error > tolerance(name)).map(|(&name, _)| name).collect()
 }
 
-/// ‖found − expected‖ / ‖expected‖.
-pub fn relative_error(found: &[f32], expected: &[f32]) -> f64 {
-    assert_eq!(found.len(), expected.len());
-    let gap: f64 = found.iter().zip(expected).map(|(&a, &b)| f64::from(a - b).powi(2)).sum();
-    let size: f64 = expected.iter().map(|&value| f64::from(value).powi(2)).sum();
-    if gap == 0.0 { 0.0 } else { (gap / size).sqrt() }
-}
-
 /// The worst tensor's error in float32, and that of all together in bf16.
 pub fn gradient_error(found: &Weights, expected: &Weights, precision: Precision) -> f64 {
-    let each = expected.layout().parameters().iter().map(|it| relative_error(found.get(it), expected.get(it)));
     match precision {
-        Precision::F32 => each.map(f64::abs).max_by(f64::total_cmp).unwrap_or(0.0),
+        Precision::F32 => worst_error(found, expected),
         Precision::Bf16 => relative_error(found.flat(), expected.flat()),
     }
 }

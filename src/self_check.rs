@@ -2,13 +2,14 @@
 
 use anyhow::Result;
 use nwm_datasets::draws::{self, Purpose};
+use nwm_kernels::checks::relative_error;
 use nwm_kernels::{Buffer, Device, Engine, EngineKind, Update, Weights};
 use nwm_models::cdit::{Architecture, Cdit};
 use nwm_models::denoiser::{Batch, Conditions, Denoiser};
 use nwm_models::init::random_weights;
 use nwm_models::objective::{Example, Noisiness};
 
-use crate::parity::{Errors, gradient_error, relative_error};
+use crate::parity::{Errors, gradient_error};
 
 const MODEL: Cdit =
     Cdit { architecture: Architecture { depth: 1, width: 48, heads: 2, patch: 2 }, context: 2, side: 10, channels: 4 };

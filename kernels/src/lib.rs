@@ -1,5 +1,6 @@
 //! The operations that networks are written in, and the two engines that run them.
 
+pub mod checks;
 mod cpu;
 mod cuda;
 mod engine;

@@ -1,0 +1,12 @@
+//! Tests that run the binary as a user would, or hold its parts against other programs.
+
+mod bad_input;
+mod cache;
+mod checkpoints;
+mod config;
+mod data;
+mod engines;
+mod evaluation;
+mod references;
+mod support;
+mod training;

@@ -1,0 +1,167 @@
+//! A folder with a tiny dataset and a config, and ways to run `nwm` in it.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use nwm_datasets::synth::World;
+use serde_json::Value;
+use tempfile::TempDir;
+
+/// Its training split has 4 trajectories of 9 observations.
+pub const CONFIG: &str = "\
+run_name: run
+results_dir: out
+model: { depth: 1, width: 24, heads: 2, patch: 4 }
+tokenizer: pixels
+image_size: 8
+context_size: 2
+batch_size: 4
+lr: 2e-3
+grad_clip_val: 1.0
+distance: { min_dist_cat: -2, max_dist_cat: 2 }
+len_traj_pred: 2
+log_every: 1
+eval: { samples: 3, sampler_steps: 2, metrics: [psnr] }
+datasets:
+  room:
+    data_folder: room/frames
+    train: room/splits/train
+    test: room/splits/test
+    goals_per_obs: 2
+";
+
+pub fn in_project(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join(path)
+}
+
+pub fn test_data(path: &str) -> PathBuf {
+    Path::new(&std::env::var_os("NWM_TEST_DATA").unwrap()).canonicalize().unwrap().join(path)
+}
+
+pub fn python() -> Command {
+    let mut command = Command::new(std::env::var_os("NWM_TEST_PYTHON").unwrap());
+    command.arg("-B").env("PYTHONPATH", in_project("reference"));
+    command
+}
+
+#[track_caller]
+pub fn succeed(command: &mut Command) -> String {
+    let output = command.output().unwrap();
+    let [stdout, stderr] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    assert!(output.status.success(), "{command:?}\n{stdout}\n{stderr}");
+    stdout.into()
+}
+
+pub fn number(value: &Value) -> f64 {
+    value.as_f64().unwrap_or_else(|| panic!("{value} is not a number"))
+}
+
+pub struct Lab(TempDir);
+
+impl Lab {
+    pub fn new() -> Lab {
+        let lab = Lab(TempDir::new().unwrap());
+        World { trajectories: 5, frames: 12, width: 16, seed: 0 }.write(&lab.path("room")).unwrap();
+        lab.write("config.yaml", CONFIG);
+        lab
+    }
+
+    pub fn path(&self, path: &str) -> PathBuf {
+        self.0.path().join(path)
+    }
+
+    pub fn read(&self, path: &str) -> Vec<u8> {
+        fs::read(self.path(path)).unwrap_or_else(|error| panic!("{path}: {error}"))
+    }
+
+    pub fn text(&self, path: &str) -> String {
+        String::from_utf8(self.read(path)).unwrap()
+    }
+
+    pub fn write(&self, path: &str, contents: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(path).parent().unwrap()).unwrap();
+        fs::write(self.path(path), contents).unwrap();
+    }
+
+    pub fn edit(&self, path: &str, change: impl FnOnce(&mut Vec<u8>)) {
+        let mut bytes = self.read(path);
+        change(&mut bytes);
+        self.write(path, bytes);
+    }
+
+    pub fn link(&self, name: &str, target: PathBuf) {
+        std::os::unix::fs::symlink(target, self.path(name)).unwrap();
+    }
+
+    pub fn list(&self, folder: &str) -> Vec<String> {
+        let entries = fs::read_dir(self.path(folder)).into_iter().flatten();
+        let mut names: Vec<_> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+        names.sort();
+        names
+    }
+
+    /// Arguments are split at spaces. A GPU, if there is one, is hidden.
+    pub fn command(&self, line: &str) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_nwm"));
+        command.args(line.split_whitespace()).current_dir(self.0.path()).env("CUDA_VISIBLE_DEVICES", "");
+        command
+    }
+
+    #[track_caller]
+    pub fn run(&self, line: &str) -> String {
+        succeed(&mut self.command(line))
+    }
+
+    #[track_caller]
+    pub fn json(&self, line: &str) -> Value {
+        serde_json::from_str(&self.run(&format!("{line} --json"))).unwrap()
+    }
+
+    /// Expects this exit status and a message with each of `words`, and returns standard output.
+    #[track_caller]
+    pub fn fails(&self, line: &str, status: i32, words: &[&str]) -> String {
+        let output = self.command(line).output().unwrap();
+        let message = String::from_utf8_lossy(&output.stderr);
+        assert_eq!(output.status.code(), Some(status), "{line}\n{message}");
+        words.iter().for_each(|word| assert!(message.contains(word), "{line}: `{word}` is not in\n{message}"));
+        String::from_utf8(output.stdout).unwrap()
+    }
+
+    /// Starts a command, and returns once `ready` holds.
+    pub fn start(&self, line: &str, ready: impl Fn() -> bool) -> Running {
+        let mut running = Running(self.command(line).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
+        let deadline = Instant::now() + Duration::from_secs(300);
+        while !ready() {
+            assert!(running.0.try_wait().unwrap().is_none() && Instant::now() < deadline, "{line} never got there");
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        running
+    }
+
+    /// One key of each line of a run's metrics.
+    pub fn metric(&self, run: &str, key: &str) -> Vec<f64> {
+        let lines = self.text(&format!("out/{run}/metrics.jsonl"));
+        lines.lines().map(|line| number(&serde_json::from_str::<Value>(line).unwrap()[key])).collect()
+    }
+
+    /// The tensors of a run's newest checkpoint.
+    pub fn state(&self, run: &str) -> Vec<u8> {
+        let files = ["model", "ema", "optimizer"];
+        files.map(|file| self.read(&format!("out/{run}/checkpoints/latest/{file}.safetensors"))).concat()
+    }
+
+    pub fn resolved(&self, run: &str) -> Value {
+        serde_saphyr::from_str(&self.text(&format!("out/{run}/config.yaml"))).unwrap()
+    }
+}
+
+/// Killed when dropped.
+pub struct Running(Child);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.0.kill().and_then(|()| self.0.wait()).unwrap();
+    }
+}
