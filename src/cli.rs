@@ -2,17 +2,16 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use nwm_datasets::synth::World;
 use nwm_eval::metrics::Metric;
-use nwm_kernels::{Device, Engine, EngineKind};
+use nwm_kernels::{Device, EngineKind};
 use nwm_models::sampler::Method;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::config::{Auto, Override, PrecisionChoice};
+use crate::config::{Auto, Override};
 
 /// Train and evaluate navigation world models.
 #[derive(Parser)]
@@ -68,12 +67,6 @@ pub struct Hardware {
     /// auto, fused or burn
     #[arg(long, default_value = "auto", value_parser = word::<Auto<EngineKind>>)]
     pub engine: Auto<EngineKind>,
-}
-
-impl Hardware {
-    pub fn engine(&self, precision: PrecisionChoice) -> Result<Engine> {
-        Engine::choose(self.engine.0, self.device.0, precision.0)
-    }
 }
 
 #[derive(Args)]
@@ -285,6 +278,9 @@ pub struct DoctorArgs {
     /// Run the parity cases in this folder, on every engine and in every precision
     #[arg(long, value_name = "DIR")]
     pub parity: Option<PathBuf>,
+    /// Check each operation, the VAE and the evaluator against the burn engine on the CPU
+    #[arg(long)]
+    pub operations: bool,
     #[command(flatten)]
     pub hardware: Hardware,
     #[command(flatten)]
@@ -321,6 +317,9 @@ pub struct BenchArgs {
     /// Change another setting, such as precision=f32, context_size=2 or model.heads=8 (repeatable)
     #[arg(long, value_name = "KEY=VALUE")]
     pub set: Vec<Override>,
+    /// Also time each operation of one more step of the fused engine
+    #[arg(long)]
+    pub profile: bool,
     #[command(flatten)]
     pub hardware: Hardware,
     #[command(flatten)]

@@ -13,10 +13,14 @@ pub fn to_stderr(line: &str) {
     let _ = stderr().write_all(format!("{line}\n").as_bytes());
 }
 
+pub fn to_stdout(line: &str) -> Result<()> {
+    Ok(writeln!(stdout(), "{line}")?)
+}
+
 impl Output {
     pub fn print(&self, json: &impl Serialize, text: impl Display) -> Result<()> {
         let result = if self.json { serde_json::to_string(json)? } else { text.to_string() };
-        Ok(writeln!(stdout(), "{result}")?)
+        to_stdout(&result)
     }
 }
 

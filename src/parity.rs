@@ -16,16 +16,17 @@ use serde::Deserialize;
 /// Relative errors, by what was compared.
 pub type Errors = BTreeMap<&'static str, f64>;
 
-/// The comparisons that are out of tolerance.
-pub fn failures(errors: &Errors, precision: Precision) -> Vec<&'static str> {
+/// Says which comparisons are out of tolerance, if any is.
+pub fn fault(errors: &Errors, precision: Precision) -> Option<String> {
     let tolerance = |name: &str| match (name, precision) {
-        ("grad" | "losses" | "ema_forward", Precision::F32) => 2e-3,
+        ("grad" | "losses" | "ema_forward" | "network", Precision::F32) => 2e-3,
         (_, Precision::F32) => 1e-4,
         ("grad", Precision::Bf16) => 4e-2,
-        ("losses" | "ema_forward", Precision::Bf16) => 5e-2,
+        ("losses" | "ema_forward" | "network", Precision::Bf16) => 5e-2,
         (_, Precision::Bf16) => 2e-2,
     };
-    errors.iter().filter(|&(name, &error)| error.is_nan() || error > tolerance(name)).map(|(&name, _)| name).collect()
+    let failed = errors.iter().filter(|&(name, &error)| error.is_nan() || error > tolerance(name));
+    failed.map(|(name, error)| format!("{name} is off by {error:.1e}")).reduce(|all, next| format!("{all}, {next}"))
 }
 
 /// The worst tensor's error in float32, and that of all together in bf16.

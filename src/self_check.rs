@@ -1,13 +1,16 @@
-//! Checks an engine against the plain one on the CPU, with a small seeded model and no files.
+//! Checks an engine against the plain one on the CPU, with seeded inputs and no files.
 
 use anyhow::Result;
 use nwm_datasets::draws::{self, Purpose};
-use nwm_kernels::checks::relative_error;
-use nwm_kernels::{Buffer, Device, Engine, EngineKind, Update, Weights};
+use nwm_datasets::frame;
+use nwm_eval::metrics::{Metric, Scorer};
+use nwm_kernels::checks::{Check, relative_error};
+use nwm_kernels::{Buffer, Device, Engine, Update, Weights};
 use nwm_models::cdit::{Architecture, Cdit};
 use nwm_models::denoiser::{Batch, Conditions, Denoiser};
 use nwm_models::init::random_weights;
 use nwm_models::objective::{Example, Noisiness};
+use nwm_models::vae::{Vae, VaeConfig};
 
 use crate::parity::{Errors, gradient_error};
 
@@ -41,12 +44,43 @@ fn train(engine: Engine) -> Result<Outcome> {
     Ok(Outcome { mse, gradients: denoiser.network.read(Buffer::Gradients)?, losses })
 }
 
-/// Under the names, and so the tolerances, of a parity case.
-pub fn run(engine: Engine) -> Result<Errors> {
-    let (found, expected) = (train(engine)?, train(Engine::choose(Some(EngineKind::Burn), Some(Device::Cpu), None)?)?);
+/// A few steps of a small model, under the names, and so the tolerances, of a parity case.
+pub fn training(engine: Engine) -> Result<Errors> {
+    let (found, expected) = (train(engine)?, train(Engine::PLAIN)?);
     Ok(Errors::from([
         ("mse", relative_error(&found.mse, &expected.mse)),
         ("grad", gradient_error(&found.gradients, &expected.gradients, engine.precision())),
         ("losses", relative_error(&found.losses, &expected.losses)),
     ]))
+}
+
+pub fn operation(check: &Check, engine: Engine) -> Result<Errors> {
+    let [result, gradients] = check.errors(engine)?;
+    Ok(Errors::from([("result", result), ("gradients", gradients)]))
+}
+
+fn network(engine: Engine, run: impl Fn(Engine) -> Result<Vec<f32>>) -> Result<Errors> {
+    Ok(Errors::from([("network", relative_error(&run(engine)?, &run(Engine::PLAIN)?))]))
+}
+
+fn normal(len: usize) -> Vec<f32> {
+    draws::normal(&mut draws::stream(0, Purpose::Noise, 1), len)
+}
+
+/// The encoder or the decoder.
+pub fn vae(engine: Engine, decode: bool) -> Result<Errors> {
+    // Software Vulkan is slow, and cannot bind weights of the full size.
+    let narrowing = if matches!(engine.device(), Device::Cpu | Device::Cuda) { 1 } else { 4 };
+    network(engine, |engine| {
+        let mut vae = Vae::seeded(VaeConfig::stable_diffusion(narrowing), 48, engine);
+        if decode { vae.decode(&normal(2 * 6 * 6 * 4)) } else { Ok(vae.encode(&normal(2 * 48 * 48 * 3))?.0) }
+    })
+}
+
+pub fn evaluator(engine: Engine) -> Result<Errors> {
+    network(engine, |engine| {
+        let mut scorer = Scorer::load(&[Metric::Perceptual], engine)?;
+        let pair = scorer.describe(frame::from_floats(&[normal(8 * 8 * 3), vec![0.3; 8 * 8 * 3]].concat(), 8))?;
+        Ok(vec![scorer.score(&pair[0], &pair[1])?[&Metric::Perceptual] as f32])
+    })
 }

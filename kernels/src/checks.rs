@@ -5,7 +5,7 @@ use nwm_graph::*;
 use rand::{RngExt, SeedableRng};
 use rand_chacha::ChaCha8Rng;
 
-use crate::{Device, Engine, EngineKind, Precision};
+use crate::Engine;
 
 /// ‖found − expected‖ / ‖expected‖.
 pub fn relative_error(found: &[f32], expected: &[f32]) -> f64 {
@@ -19,14 +19,6 @@ pub fn relative_error(found: &[f32], expected: &[f32]) -> f64 {
 pub fn worst_error(found: &Weights, expected: &Weights) -> f64 {
     let each = expected.layout().parameters().iter().map(|it| relative_error(found.get(it), expected.get(it)));
     each.max_by(f64::total_cmp).unwrap_or(0.0)
-}
-
-/// For one operation's result, and for each of its gradients.
-pub fn tolerance(precision: Precision) -> f64 {
-    match precision {
-        Precision::F32 => 1e-4,
-        Precision::Bf16 => 2e-2,
-    }
 }
 
 /// Records a case, and makes up its inputs.
@@ -120,7 +112,7 @@ pub fn all() -> Vec<Check> {
             }),
         );
     }
-    for sizes @ [samples, tokens, width] in [[2, 3, 5], [3, 37, 72], [3, 70, 1160]] {
+    for sizes @ [samples, tokens, width] in [[2, 3, 6], [3, 37, 72], [3, 70, 1160]] {
         add(
             format!("add and join {sizes:?}"),
             true,
@@ -158,7 +150,7 @@ pub fn all() -> Vec<Check> {
             }),
         );
     }
-    for (sizes, extra) in [([2, 3, 5, 7, 9], true), ([3, 2, 72, 17, 64], true), ([1, 2, 16, 290, 131], false)] {
+    for (sizes, extra) in [([2, 2, 5, 7, 9], true), ([3, 2, 72, 17, 64], true), ([1, 2, 16, 290, 131], false)] {
         add(format!("attention {sizes:?}"), true, Box::new(move |b| b.attention(sizes, extra)));
     }
     for (window, channels, outputs) in
@@ -219,8 +211,7 @@ impl Check {
 
     /// The relative errors of the result and of the worst gradient.
     pub fn errors(&self, engine: Engine) -> Result<[f64; 2]> {
-        let plain = Engine::choose(Some(EngineKind::Burn), Some(Device::Cpu), None)?;
-        let (found, expected) = (self.outcome(engine)?, self.outcome(plain)?);
+        let (found, expected) = (self.outcome(engine)?, self.outcome(Engine::PLAIN)?);
         Ok([relative_error(&found.0, &expected.0), worst_error(&found.1, &expected.1)])
     }
 }

@@ -2,12 +2,13 @@
 
 use std::fmt;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, ensure};
 use nwm_graph::{Graph, Layout, Network, Weights};
 use serde::{Deserialize, Serialize};
 
+use crate::cpu;
+use crate::gpu::{GpuNetwork, cuda};
 use crate::plan::{Pass, Plan};
-use crate::{cpu, cuda};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -21,6 +22,9 @@ pub enum EngineKind {
 pub enum Device {
     Cpu,
     Cuda,
+    /// For tests of the GPU's kernels.
+    #[cfg(feature = "vulkan")]
+    Vulkan,
 }
 
 /// Of the factors of products. Sums, norms, softmax and the optimizer are always float32.
@@ -49,7 +53,9 @@ impl Device {
                 let vectors = if cpu::has_bf16() { "AVX-512 BF16" } else { "float32 only" };
                 Ok(format!("{} threads, {vectors}", rayon::current_num_threads()))
             }
-            Device::Cuda => cuda::probe(),
+            Device::Cuda => Ok(cuda::System::get()?.card.to_string()),
+            #[cfg(feature = "vulkan")]
+            Device::Vulkan => crate::gpu::vulkan::describe(),
         }
     }
 }
@@ -64,34 +70,49 @@ pub struct Engine {
 }
 
 impl Engine {
-    /// Fills in what is left open with the fastest choice.
+    /// Fills in what is left open with the fastest choice. A GPU that is there but unusable is an error.
     pub fn choose(kind: Option<EngineKind>, device: Option<Device>, precision: Option<Precision>) -> Result<Engine> {
-        let device = device.unwrap_or(if cuda::gpu_present() { Device::Cuda } else { Device::Cpu });
-        device.describe().context("cannot use CUDA (pass --device cpu to do without it)")?;
-        let kind = match (kind, device) {
-            (Some(EngineKind::Fused), Device::Cuda) => bail!("the fused engine runs on the CPU; use --engine burn"),
-            (None, Device::Cuda) => EngineKind::Burn,
-            (kind, _) => kind.unwrap_or(EngineKind::Fused),
+        let device = device.unwrap_or_else(|| if cuda::gpu_present() { Device::Cuda } else { Device::Cpu });
+        let card_is_old = || cuda::System::get().is_ok_and(|system| !system.card.has_bf16());
+        let fused_suits = device == Device::Cpu || (precision != Some(Precision::F32) && !card_is_old());
+        let kind = kind.unwrap_or(if fused_suits { EngineKind::Fused } else { EngineKind::Burn });
+        let offered: &[Precision] = match (kind, device) {
+            (EngineKind::Fused, Device::Cpu) if cpu::has_bf16() => &[Precision::Bf16, Precision::F32],
+            (EngineKind::Burn, _) | (_, Device::Cpu) => &[Precision::F32],
+            (EngineKind::Fused, _) => &[Precision::Bf16],
         };
-        let has_bf16 = kind == EngineKind::Fused && cpu::has_bf16();
-        let precision = precision.unwrap_or(if has_bf16 { Precision::Bf16 } else { Precision::F32 });
-        if precision == Precision::Bf16 && !has_bf16 {
-            bail!("precision bf16 needs the fused engine and a processor with AVX-512 BF16; set precision to auto");
-        }
-        Ok(Engine { kind, device, precision })
+        let engine = Engine { kind, device, precision: precision.unwrap_or(offered[0]) };
+        ensure!(offered.contains(&engine.precision), "this machine has no {engine}; set precision to auto");
+        engine.check_device().map(|()| engine)
     }
 
-    /// Every combination that works here.
-    pub fn available() -> Vec<Engine> {
-        let mut engines = Vec::new();
-        for device in [Device::Cpu, Device::Cuda] {
-            for kind in [EngineKind::Fused, EngineKind::Burn] {
-                let choose = |precision| Engine::choose(Some(kind), Some(device), Some(precision)).ok();
-                engines.extend([Precision::Bf16, Precision::F32].into_iter().filter_map(choose));
+    fn check_device(self) -> Result<()> {
+        match (self.device, self.kind) {
+            (Device::Cpu, _) => Ok(()),
+            (Device::Cuda, kind) => {
+                let ready = cuda::System::get().and_then(|system| match kind {
+                    EngineKind::Fused => system.check_fused(),
+                    EngineKind::Burn => system.toolkit.header_folders().map(drop),
+                });
+                ready.context("cannot use CUDA (pass --device cpu to do without it)")
+            }
+            #[cfg(feature = "vulkan")]
+            (Device::Vulkan, kind) => {
+                ensure!(kind == EngineKind::Fused, "only the fused engine runs on Vulkan");
+                self.device.describe().map(drop)
             }
         }
-        engines
     }
+
+    /// Every combination that works on a device.
+    pub fn available(device: Device) -> Vec<Engine> {
+        let kinds = [EngineKind::Fused, EngineKind::Burn].into_iter();
+        let pairs = kinds.flat_map(|kind| [Precision::Bf16, Precision::F32].map(|precision| (kind, precision)));
+        pairs.filter_map(|(kind, precision)| Engine::choose(Some(kind), Some(device), Some(precision)).ok()).collect()
+    }
+
+    /// What the other engines are checked against.
+    pub const PLAIN: Engine = Engine { kind: EngineKind::Burn, device: Device::Cpu, precision: Precision::F32 };
 
     pub fn kind(self) -> EngineKind {
         self.kind
@@ -107,9 +128,15 @@ impl Engine {
 
     pub fn load(self, weights: Weights) -> Result<Box<dyn Network>> {
         match (self.kind, self.device) {
-            (EngineKind::Fused, _) => Ok(Box::new(cpu::CpuNetwork::new(weights, self.precision)?)),
+            (EngineKind::Fused, Device::Cpu) => Ok(Box::new(cpu::CpuNetwork::new(weights, self.precision)?)),
+            (EngineKind::Fused, Device::Cuda) => Ok(Box::new(GpuNetwork::<cuda::Cuda>::new(weights)?)),
             (EngineKind::Burn, Device::Cpu) => nwm_burn::on_cpu(weights),
-            (EngineKind::Burn, Device::Cuda) => nwm_burn::on_cuda(weights, 0),
+            (EngineKind::Burn, Device::Cuda) => {
+                cuda::System::get()?.toolkit.show_headers_to_burn()?;
+                nwm_burn::on_cuda(weights, 0)
+            }
+            #[cfg(feature = "vulkan")]
+            (_, Device::Vulkan) => Ok(Box::new(GpuNetwork::<crate::gpu::vulkan::Vulkan>::new(weights)?)),
         }
     }
 

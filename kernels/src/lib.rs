@@ -2,9 +2,11 @@
 
 pub mod checks;
 mod cpu;
-mod cuda;
 mod engine;
+pub mod gpu;
 mod plan;
+pub mod profile;
 
 pub use engine::{Device, Engine, EngineKind, Precision};
 pub use nwm_graph::*;
+pub use plan::{Factor, Pass, Target};

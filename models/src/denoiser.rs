@@ -122,6 +122,11 @@ impl Denoiser {
         Ok(self.network.forward(graph, &batch.inputs())?.chunks_exact(3).map(|row| (row[0], row[1])).unzip())
     }
 
+    /// Takes now what the device needs to train on batches of this shape.
+    pub fn reserve(&mut self, shape: BatchShape) -> Result<()> {
+        self.network.reserve(self.training.get(shape, |g| with_loss(&self.model, g, shape)))
+    }
+
     /// Adds a batch's gradients to those of the step under way.
     pub fn accumulate(&mut self, batch: &Batch) -> Result<()> {
         let graph = self.training.get(batch.shape, |g| with_loss(&self.model, g, batch.shape));

@@ -30,28 +30,29 @@ fn spread(Parameter { name, shape, range }: &Parameter) -> Spread {
 }
 
 pub fn initial_weights(model: &Cdit, seed: u64) -> Result<Weights> {
-    draw(model, seed, spread)
+    Weights::build(&model.layout(), |parameter, values| fill(parameter, values, seed, spread(parameter)))
 }
 
 /// Weights with no closed gate, so that every path carries signal: for checks and benchmarks.
 pub fn random_weights(model: &Cdit, seed: u64) -> Result<Weights> {
-    draw(model, seed, |Parameter { name, shape, range }| {
-        let inputs = (range.len() / shape[0]) as f32;
-        Spread::Uniform { limit: if name.ends_with("weight") { (3.0 / inputs).sqrt() } else { 0.35 } }
-    })
+    Weights::build(&model.layout(), |parameter, values| fill_random(parameter, values, seed))
 }
 
-fn draw(model: &Cdit, seed: u64, spread: fn(&Parameter) -> Spread) -> Result<Weights> {
-    Weights::build(&model.layout(), |parameter, values| {
-        let mut rng = ChaCha8Rng::seed_from_u64(seed);
-        rng.set_stream(xxh3_64(parameter.name.as_bytes()));
-        match spread(parameter) {
-            Spread::Zero => {}
-            Spread::Normal { deviation } => values.fill_with(|| deviation * rng.sample::<f32, _>(StandardNormal)),
-            Spread::Uniform { limit } => values.fill_with(|| limit * (2.0 * rng.random::<f32>() - 1.0)),
-        }
-        Ok(())
-    })
+pub(crate) fn fill_random(parameter: &Parameter, values: &mut [f32], seed: u64) -> Result<()> {
+    let inputs = (values.len() / parameter.shape[0]) as f32;
+    let limit = if parameter.name.ends_with("weight") { (3.0 / inputs).sqrt() } else { 0.35 };
+    fill(parameter, values, seed, Spread::Uniform { limit })
+}
+
+fn fill(parameter: &Parameter, values: &mut [f32], seed: u64, spread: Spread) -> Result<()> {
+    let mut rng = ChaCha8Rng::seed_from_u64(seed);
+    rng.set_stream(xxh3_64(parameter.name.as_bytes()));
+    match spread {
+        Spread::Zero => {}
+        Spread::Normal { deviation } => values.fill_with(|| deviation * rng.sample::<f32, _>(StandardNormal)),
+        Spread::Uniform { limit } => values.fill_with(|| limit * (2.0 * rng.random::<f32>() - 1.0)),
+    }
+    Ok(())
 }
 
 #[cfg(test)]

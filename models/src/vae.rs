@@ -7,6 +7,7 @@ use anyhow::{Context, Result, ensure};
 use nwm_kernels::{Activation, Attention, Engine, Grouping, Network, Parameter, Recorder, Value, Window};
 use serde::Deserialize;
 
+use crate::init::fill_random;
 use crate::layers::{Graphs, affine, dense, pretrained, projection, weight_and_bias};
 use crate::tensor_file::TensorFile;
 
@@ -47,6 +48,13 @@ impl VaeConfig {
             Ok(config)
         };
         parse().with_context(|| format!("{} does not describe a Stable Diffusion VAE", path.display()))
+    }
+
+    /// Stable Diffusion's, with its widths divided by `narrowing`.
+    pub fn stable_diffusion(narrowing: usize) -> Self {
+        let block_out_channels = [128, 256, 512, 512].map(|width| width / narrowing).into();
+        let (norm_num_groups, scaling_factor) = (default_groups() / narrowing, default_scale());
+        Self { block_out_channels, layers_per_block: 2, latent_channels: 4, norm_num_groups, scaling_factor }
     }
 
     /// Image pixels along one latent pixel.
@@ -177,7 +185,8 @@ struct Half {
 /// For images of one size. Latents are scaled.
 pub struct Vae {
     config: VaeConfig,
-    file: TensorFile,
+    /// Without one, the weights are made up.
+    file: Option<TensorFile>,
     engine: Engine,
     images_per_pass: usize,
     halves: [Half; 2],
@@ -186,19 +195,32 @@ pub struct Vae {
 impl Vae {
     pub fn open(folder: &Path, image_size: usize, engine: Engine) -> Result<Self> {
         let (config, file) = (VaeConfig::read(folder)?, TensorFile::open(&folder.join(WEIGHTS_FILE))?);
+        Ok(Self::new(config, Some(file), image_size, engine))
+    }
+
+    /// With seeded random weights, to check an engine where there is no download.
+    pub fn seeded(config: VaeConfig, image_size: usize, engine: Engine) -> Self {
+        Self::new(config, None, image_size, engine)
+    }
+
+    fn new(config: VaeConfig, file: Option<TensorFile>, image_size: usize, engine: Engine) -> Self {
         let half = |graph, side, channels| Half { graph, graphs: Graphs::new(), side, channels, network: None };
         let encoder = half(VaeConfig::encoder as HalfGraph, image_size, 3);
         let decoder = half(VaeConfig::decoder, image_size / config.stride(), config.latent_channels);
         let images_per_pass = (PASS_PIXELS / image_size.pow(2)).max(1);
-        Ok(Self { config, file, engine, images_per_pass, halves: [encoder, decoder] })
+        Self { config, file, engine, images_per_pass, halves: [encoder, decoder] }
     }
 
     fn run(&mut self, half: usize, inputs: &[f32]) -> Result<Vec<f32>> {
         let Half { graph, graphs, side, channels, network } = &mut self.halves[half];
         let record = |g: &mut Recorder, images| graph(&self.config, g, images, *side);
+        let read = |parameter: &Parameter, values: &mut [f32]| match &self.file {
+            Some(file) => read_parameter(file, parameter, values),
+            None => fill_random(parameter, values, 0),
+        };
         let network = match network {
             Some(network) => network,
-            None => network.insert(pretrained(self.engine, |g| record(g, 1), |p, v| read_parameter(&self.file, p, v))?),
+            None => network.insert(pretrained(self.engine, |g| record(g, 1), read)?),
         };
         let (image_len, mut outputs) = (*side * *side * *channels, Vec::new());
         for pass in inputs.chunks(self.images_per_pass * image_len) {

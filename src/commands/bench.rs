@@ -1,5 +1,6 @@
 //! `nwm bench`.
 
+use std::collections::BTreeMap;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
@@ -10,6 +11,7 @@ use nwm_datasets::frame;
 use nwm_datasets::training::{Drawn, Goal};
 use nwm_eval::metrics::{Metric, Scorer};
 use nwm_kernels::Engine;
+use nwm_kernels::profile::{self, Timing};
 use nwm_models::denoiser::{Conditions, Denoiser};
 use nwm_models::init::random_weights;
 use serde_json::json;
@@ -42,22 +44,39 @@ pub fn bench(args: BenchArgs) -> Result<()> {
     };
     step()?;
     let first_step = started.elapsed().as_secs_f64();
-    let timed = |_| {
+    let mut timed = |_| {
         let started = Instant::now();
         step().map(|()| started.elapsed().as_secs_f64())
     };
     let mut seconds =
-        (1..WARM_UP_STEPS + args.steps).map(timed).collect::<Result<Vec<_>>>()?.split_off(WARM_UP_STEPS - 1);
+        (1..WARM_UP_STEPS + args.steps).map(&mut timed).collect::<Result<Vec<_>>>()?.split_off(WARM_UP_STEPS - 1);
     seconds.sort_by(f64::total_cmp);
     let median = (seconds[(args.steps - 1) / 2] + seconds[args.steps / 2]) / 2.0;
 
     let (rate, peak) = (samples as f64 / median, memory::peak_bytes());
-    let json = json!({
+    let mut json = json!({
         "samples_per_sec": rate, "engine": engine.kind(), "device": engine.device(), "precision": engine.precision(),
         "peak_memory_bytes": peak, "first_step_s": first_step, "samples_per_step": samples,
     });
     let peak = peak.map(|bytes| format!(", peak memory {}", HumanBytes(bytes))).unwrap_or_default();
-    args.output.print(&json, format!("{rate:.2} samples a second with the {engine}{peak}"))
+    let mut text = format!("{rate:.2} samples a second with the {engine}{peak}");
+    if args.profile {
+        let (outcome, timings) = profile::record(step);
+        outcome?;
+        text += &profile_table(&timings);
+        json["profile"] = json!(timings);
+    }
+    args.output.print(&json, text)
+}
+
+/// The slowest first.
+fn profile_table(timings: &BTreeMap<String, Timing>) -> String {
+    let (mut rows, total) = (Vec::from_iter(timings), timings.values().map(|timing| timing.seconds).sum::<f64>());
+    rows.sort_by(|a, b| b.1.seconds.total_cmp(&a.1.seconds));
+    let line = |(name, Timing { calls, seconds }): (&String, &Timing)| {
+        format!("\n{:>10.3} {:>5.1}% {calls:>6}  {name}", 1e3 * seconds, 100.0 * seconds / total)
+    };
+    format!("\n        ms  share  calls  operation{}", String::from_iter(rows.into_iter().map(line)))
 }
 
 fn normal(len: usize) -> Vec<f32> {
@@ -74,6 +93,7 @@ fn train(config: &Config, engine: Engine) -> Result<Work<'_>> {
     let Recipe { model, shape, .. } = recipe;
     memory::check(&model, shape, engine, 0)?;
     let mut denoiser = Denoiser::new(model, engine, random_weights(&model, 0)?)?;
+    denoiser.reserve(shape)?;
     let goal = |_| Goal { latent: normal(model.latent_len()), action: [0.5, -0.2, 0.1, 0.3] };
     let observation = |_| Drawn {
         context: normal(model.context * model.latent_len()),

@@ -3,19 +3,19 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use nwm_kernels::{Device, Engine};
+use nwm_kernels::gpu::cuda::{self, Card, Toolkit};
+use nwm_kernels::{Device, Engine, checks};
 use serde::Serialize;
-use serde_json::json;
+use serde_json::{Map, Value, json};
 
 use crate::cli::DoctorArgs;
-use crate::config::Auto;
-use crate::parity::{Case, Errors, failures};
-use crate::{Failure, self_check};
+use crate::parity::{Case, Errors, fault};
+use crate::{Failure, log, self_check};
 
 #[derive(Serialize)]
 struct Verdict {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    file: Option<PathBuf>,
+    #[serde(flatten)]
+    subject: Subject,
     #[serde(flatten)]
     engine: Engine,
     errors: Errors,
@@ -23,56 +23,86 @@ struct Verdict {
     message: String,
 }
 
+#[derive(Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Subject {
+    File(String),
+    Name(String),
+}
+
 impl Verdict {
-    fn new(file: Option<&Path>, engine: Engine, outcome: Result<Errors>) -> Self {
-        let (errors, problem) = match outcome {
-            Ok(errors) => {
-                let failed = failures(&errors, engine.precision());
-                let failed: Vec<_> =
-                    failed.iter().map(|name| format!("{name} is off by {:.1e}", errors[name])).collect();
-                (errors, (!failed.is_empty()).then(|| failed.join(", ")))
-            }
+    fn new(subject: Subject, engine: Engine, outcome: Result<Errors>) -> Self {
+        let (errors, fault) = match outcome {
+            Ok(errors) => (errors.clone(), fault(&errors, engine.precision())),
             Err(error) => (Errors::new(), Some(format!("{error:#}"))),
         };
-        let ok = problem.is_none();
-        let message =
-            problem.unwrap_or_else(|| format!("largest error {:.1e}", errors.values().fold(0.0, |a, &b| b.max(a))));
-        Self { file: file.map(Into::into), engine, errors, ok, message }
+        let (ok, largest) = (fault.is_none(), errors.values().fold(0.0, |a, &b| b.max(a)));
+        Self { subject, engine, errors, ok, message: fault.unwrap_or_else(|| format!("largest error {largest:.1e}")) }
     }
 
     fn line(&self) -> String {
-        let file = self.file.as_ref().map(|file| format!("{}, ", file.display())).unwrap_or_default();
-        format!("{:<7}{file}{}: {}", if self.ok { "ok" } else { "FAILED" }, self.engine, self.message)
+        let (Subject::File(subject) | Subject::Name(subject)) = &self.subject;
+        format!("{:<7}{subject}, {}: {}", if self.ok { "ok" } else { "FAILED" }, self.engine, self.message)
     }
 }
 
-pub fn doctor(DoctorArgs { parity, hardware, output }: DoctorArgs) -> Result<()> {
-    let (mut lines, mut devices) = (vec![format!("nwm {}", env!("CARGO_PKG_VERSION"))], json!({}));
-    for (name, device) in [("cpu", Device::Cpu), ("cuda", Device::Cuda)] {
-        let (usable, detail) =
-            device.describe().map_or_else(|error| (false, format!("{error:#}")), |found| (true, found));
-        lines.push(format!("{name}: {}{detail}", if usable { "" } else { "not usable: " }));
-        devices[name] = json!({ "usable": usable, "detail": detail });
+pub fn doctor(DoctorArgs { parity, operations, hardware, output }: DoctorArgs) -> Result<()> {
+    // Each line is shown at once, so that a device that hangs leaves the lines before.
+    let say = |line: &str| if output.json { Ok(()) } else { log::to_stdout(line) };
+    say(concat!("nwm ", env!("CARGO_PKG_VERSION")))?;
+    let mut found = Map::new();
+    for (part, outcome) in parts() {
+        let (usable, detail) = outcome.map_or_else(|error| (false, format!("{error:#}")), |detail| (true, detail));
+        say(&format!("{part:<9}{}{detail}", if usable { "" } else { "missing: " }))?;
+        found.insert(part.into(), json!({ "usable": usable, "detail": detail }));
     }
-    let chosen = hardware.engine(Auto(None));
-    let mut engines = Engine::available();
-    engines.retain(|it| {
-        hardware.device.0.is_none_or(|d| d == it.device()) && hardware.engine.0.is_none_or(|k| k == it.kind())
-    });
 
+    let chosen = Engine::choose(hardware.engine.0, hardware.device.0, None);
+    let devices = hardware.device.0.map_or(vec![Device::Cpu, Device::Cuda], |device| vec![device]);
+    let mut engines = Vec::from_iter(devices.into_iter().flat_map(Engine::available));
+    engines.retain(|engine| hardware.engine.0.is_none_or(|kind| kind == engine.kind()));
     let mut verdicts = Vec::new();
+    let mut judge = |subject, engine, outcome| say(&verdicts.push_mut(Verdict::new(subject, engine, outcome)).line());
     for file in parity.as_deref().map(case_files).transpose()?.unwrap_or_default() {
-        let case = Case::open(&file)?;
-        verdicts.extend(engines.iter().map(|&engine| Verdict::new(Some(&file), engine, case.run(engine))));
+        let (case, name) = (Case::open(&file)?, file.display().to_string());
+        engines.iter().try_for_each(|&engine| judge(Subject::File(name.clone()), engine, case.run(engine)))?;
     }
-    if parity.is_none() {
-        verdicts.extend(engines.iter().map(|&engine| Verdict::new(None, engine, self_check::run(engine))));
+    for &engine in &engines {
+        let mut judge = |name: &str, outcome| judge(Subject::Name(name.into()), engine, outcome);
+        if operations && engine != Engine::PLAIN {
+            checks::all().iter().try_for_each(|check| judge(&check.name, self_check::operation(check, engine)))?;
+            judge("VAE encoder", self_check::vae(engine, false))?;
+            judge("VAE decoder", self_check::vae(engine, true))?;
+            judge("evaluator", self_check::evaluator(engine))?;
+        } else if !operations && parity.is_none() {
+            judge("training", self_check::training(engine))?;
+        }
     }
-    lines.extend(verdicts.iter().map(Verdict::line));
-    let (passed, key) = (verdicts.iter().all(|verdict| verdict.ok), if parity.is_some() { "cases" } else { "engines" });
-    output.print(&json!({ "ok": passed && chosen.is_ok(), "devices": devices, key: verdicts }), lines.join("\n"))?;
-    ensure!(passed, Failure("a check failed".into()));
+
+    let failed = verdicts.iter().filter(|verdict| !verdict.ok).count();
+    let summary = format!("{} passed, {failed} failed", verdicts.len() - failed);
+    let (cases, checks): (Vec<_>, Vec<_>) = verdicts.iter().partition(|it| matches!(it.subject, Subject::File(_)));
+    let ok = failed == 0 && chosen.is_ok();
+    output.print(&json!({ "ok": ok, "found": Value::Object(found), "cases": cases, "checks": checks }), summary)?;
+    ensure!(failed == 0, Failure("a check failed".into()));
     chosen.map(drop)
+}
+
+/// Each thing that an engine needs, as it was found or with the way to get it. CUDA's libraries are looked for even
+/// without a GPU, so that a login node can show what the others will find.
+fn parts() -> Vec<(&'static str, Result<String>)> {
+    let (card, shown) = (Card::first(), |path: &Path| path.display().to_string());
+    let toolkit = Toolkit::find(card.as_ref().map_or(cuda::NEWEST_MAJOR, |card| card.cuda_major));
+    let mut parts = vec![("cpu", Device::Cpu.describe()), ("gpu", card.map(|card| card.to_string()))];
+    match toolkit {
+        Err(error) => parts.push(("nvrtc", Err(error))),
+        Ok(toolkit) => parts.extend([
+            ("nvrtc", Ok(shown(&toolkit.nvrtc_path))),
+            ("cublasLt", toolkit.blas_path().map(shown)),
+            ("headers", toolkit.header_folders().map(|all| Vec::from_iter(all.iter().map(|it| shown(it))).join(", "))),
+        ]),
+    }
+    parts
 }
 
 fn case_files(folder: &Path) -> Result<Vec<PathBuf>> {

@@ -1,7 +1,7 @@
 //! Everything before step 1. Whatever a later step needs is opened and tried here, cheapest first.
 
 use anyhow::{Context, Result, ensure};
-use nwm_kernels::{Engine, Weights};
+use nwm_kernels::{Buffer, Engine, Weights};
 use nwm_models::cdit::Cdit;
 use nwm_models::denoiser::Denoiser;
 use nwm_models::init::initial_weights;
@@ -51,10 +51,12 @@ pub fn start(mut config: Config, engine: Engine, allow_changes: bool) -> Result<
     if testing.is_empty() && config.eval_every > 0 {
         folder.say("Warning: no dataset has a `test` split, so there will be no evaluation");
     }
-    // Before the encoding, which may take hours.
+    // Both come before the encoding, which may take hours.
+    let recipe = Recipe::new(&config, model);
+    denoiser.reserve(recipe.shape)?;
     let suite = (!testing.is_empty()).then(|| {
         let mut suite = data::quick_suite(&config, testing, hub::tokenizer(&config, engine)?, engine)?;
-        suite.rehearse(&mut denoiser).context("evaluation would fail").map(|()| suite)
+        suite.rehearse(model, denoiser.network.read(Buffer::Ema)?).context("evaluation would fail").map(|()| suite)
     });
     let suite = suite.transpose()?;
     let (set, _) = data::training_set(&config, training, (&mut tokenizer, &format), |line| folder.say(line))?;
@@ -65,7 +67,7 @@ pub fn start(mut config: Config, engine: Engine, allow_changes: bool) -> Result<
         folder.say(&format!("Warning: {error:#}. It is kept as {}; the checkpoint before it is used.", kept.display()));
     }
     folder.begin(&config, progress.step)?;
-    let batches = Batches { set, recipe: Recipe::new(&config, model), size: config.global_batch_size() };
+    let batches = Batches { set, recipe, size: config.global_batch_size() };
     Ok((Run { config, folder, batches, fingerprints }, Learner { denoiser, progress, suite }))
 }
 

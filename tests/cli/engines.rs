@@ -1,20 +1,12 @@
 //! The engines against PyTorch's values and against each other.
 
-use nwm_kernels::{Device, Engine, EngineKind, checks};
-
 use crate::support::{Lab, in_project, number};
 
 #[test]
 fn every_operation_agrees_with_its_plain_version() {
-    let fused =
-        Engine::available().into_iter().filter(|it| it.kind() == EngineKind::Fused && it.device() == Device::Cpu);
-    for engine in fused {
-        for check in checks::all() {
-            let errors = check.errors(engine).unwrap();
-            let agrees = errors.iter().all(|&error| error <= checks::tolerance(engine.precision()));
-            assert!(agrees, "{} on the {engine}: {errors:?}", check.name);
-        }
-    }
+    let report = Lab::new().json("doctor --operations --device cpu");
+    let checks = report["checks"].as_array().unwrap();
+    assert!(checks.len() > 30 && checks.iter().all(|check| check["ok"] == true && check["engine"] == "fused"));
 }
 
 #[test]
@@ -46,15 +38,16 @@ fn a_case_with_one_wrong_weight_fails_everywhere() {
 fn doctor_checks_each_engine_without_files() {
     let report = Lab::new().json("doctor --device cpu");
     assert_eq!(report["ok"], true);
-    assert!(report["engines"].as_array().unwrap().len() >= 2);
+    assert!(report["checks"].as_array().unwrap().len() >= 2);
 }
 
 #[test]
 fn bench_reports_each_job() {
     let lab = Lab::new();
     for job in ["train", "sample", "perceptual"] {
-        let report = lab.json(&format!("bench {job} --image-size 32 --steps 1 --set model.depth=1"));
+        let report = lab.json(&format!("bench {job} --image-size 32 --steps 1 --profile --set model.depth=1"));
         assert!(number(&report["samples_per_sec"]) > 0.0 && number(&report["peak_memory_bytes"]) > 0.0);
+        assert!(report["profile"].as_object().unwrap().keys().any(|name| name.starts_with("attention")));
         assert_eq!([&report["engine"], &report["device"]], ["fused", "cpu"]);
     }
 }

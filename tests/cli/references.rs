@@ -7,7 +7,7 @@ use nwm_datasets::pose::Pose;
 use nwm_datasets::trajectory::read_poses;
 use nwm_eval::tokenizer::Tokenizer;
 use nwm_kernels::checks::relative_error;
-use nwm_kernels::{Device, Engine};
+use nwm_kernels::{Device, Engine, Precision};
 use nwm_models::tensor_file::TensorFile;
 use serde_json::Value;
 
@@ -72,8 +72,13 @@ fn real_frames_agree_with_the_reference() {
 fn a_vae_that_diffusers_saved_runs_on_every_engine_and_keys_the_cache() {
     let lab = Lab::new();
     oracle(&lab, "small_vae");
-    for engine in Engine::available().into_iter().filter(|engine| engine.device() == Device::Cpu) {
-        assert_vae_agrees(&lab, &lab.path("vae"), engine, nwm_kernels::checks::tolerance(engine.precision()));
+    for engine in Engine::available(Device::Cpu) {
+        assert_vae_agrees(
+            &lab,
+            &lab.path("vae"),
+            engine,
+            if engine.precision() == Precision::F32 { 1e-4 } else { 2e-2 },
+        );
     }
     let options = "config.yaml --set tokenizer=vae --set image_size=16";
     lab.run(&format!("train {options} --max-steps 2"));

@@ -12,7 +12,7 @@ use anyhow::{Result, ensure};
 use image::RgbImage;
 use nwm_datasets::draws::{self, Purpose};
 use nwm_datasets::{checksum, progress};
-use nwm_kernels::{Engine, Weights};
+use nwm_kernels::{Device, Engine, Weights};
 use nwm_models::cdit::Cdit;
 use nwm_models::denoiser::{Conditions, Denoiser};
 use nwm_models::sampler::Sampler;
@@ -55,11 +55,20 @@ impl QuickSuite {
         Ok(Self { settings, engine, tokenizer, scorer, cases, latents, described })
     }
 
-    /// Takes one picture through every network, so that whatever would fail an evaluation fails now.
-    pub fn rehearse(&mut self, denoiser: &mut Denoiser) -> Result<()> {
+    /// Takes one picture through every network, with a copy of the weights as an evaluation makes, so that whatever
+    /// would fail one fails now.
+    pub fn rehearse(&mut self, model: Cdit, weights: Weights) -> Result<()> {
+        // A GPU's memory may run out with a whole batch. On the CPU that would only be slow.
+        let on_cpu = self.engine.device() == Device::Cpu;
+        let cases = if on_cpu { 1 } else { CASES_AT_ONCE.min(self.settings.samples) };
         let latent = self.tokenizer.encode(&self.cases.frames[..1])?.remove(0).mean;
-        let samples = vec![(0, self.cases.cases[0].moves[0])];
-        denoiser.estimate(&Conditions { contexts: latent.repeat(denoiser.model.context), samples }, &latent, &[0.0])?;
+        let samples = (0..2 * cases).map(|sample| (sample / 2, self.cases.cases[0].moves[0])).collect();
+        let conditions = Conditions { contexts: latent.repeat(cases * model.context), samples };
+        Denoiser::new(model, self.engine, weights)?.estimate(
+            &conditions,
+            &latent.repeat(2 * cases),
+            &vec![0.0; 2 * cases],
+        )?;
         let described = self.scorer.describe(self.tokenizer.decode(&latent)?)?;
         self.scorer.score(&described[0], &described[0]).map(drop)
     }

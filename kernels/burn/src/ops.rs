@@ -1,6 +1,6 @@
 //! Each operation in Burn's tensor calls.
 
-use std::f32::consts::{FRAC_2_PI, LN_2};
+use std::f32::consts::LN_2;
 
 use burn_autodiff::Autodiff;
 use burn_tensor::Tensor;
@@ -8,7 +8,7 @@ use burn_tensor::activation::{gelu, sigmoid, softmax};
 use burn_tensor::backend::Backend;
 use burn_tensor::module::conv2d;
 use burn_tensor::ops::ConvOptions;
-use nwm_graph::{Activation, Attention, Grouping, Loss, LossTerms, NORM_EPSILON, Norm, Op, Value, Window};
+use nwm_graph::*;
 
 pub type Matrix<B> = Tensor<Autodiff<B>, 2>;
 
@@ -52,7 +52,7 @@ fn runs<B: Backend>(x: Tensor<B, 2>, count: usize) -> Tensor<B, 3> {
 /// The tanh approximation of the normal distribution function.
 fn approximate_cdf<B: Backend>(x: Tensor<B, 2>) -> Tensor<B, 2> {
     let cube = x.clone() * x.clone() * x.clone();
-    (((x + cube * 0.044715) * FRAC_2_PI.sqrt()).tanh() + 1.0) * 0.5
+    (((x + cube * GELU_CUBIC) * ROOT_2_OVER_PI).tanh() + 1.0) * 0.5
 }
 
 fn standardize_rows<B: Backend>(x: Tensor<B, 2>) -> Tensor<B, 2> {
@@ -125,9 +125,9 @@ fn loss<B: Backend>(Loss { prediction, target, clean, terms, channels }: Loss<Te
     let log_var = ratio.clone().neg() + terms.log_var_low;
     let divergence = (ratio.clone().exp() - ratio - 1.0 + gap.clone() * gap.clone() / log_var.clone().exp()) * 0.5;
     let edge = |offset: f32| approximate_cdf((gap.clone() + offset) * (log_var.clone() * -0.5).exp());
-    let upper = edge(1.0 / 255.0).mask_fill(clean.clone().greater_elem(0.999), 1.0);
-    let lower = edge(-1.0 / 255.0).mask_fill(clean.lower_elem(-0.999), 0.0);
-    let surprise = (upper - lower).clamp_min(1e-12).log().neg();
+    let upper = edge(BIN_RADIUS).mask_fill(clean.clone().greater_elem(OPEN_BIN), 1.0);
+    let lower = edge(-BIN_RADIUS).mask_fill(clean.lower_elem(-OPEN_BIN), 0.0);
+    let surprise = (upper - lower).clamp_min(LEAST_MASS).log().neg();
 
     let squared = (error.clone() * error).mean_dim(1);
     let bound = (divergence * terms.divergence + surprise * terms.likelihood).mean_dim(1) / LN_2;

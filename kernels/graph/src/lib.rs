@@ -11,6 +11,6 @@ mod weights;
 
 pub use graph::{Graph, Node, Recorder, Value};
 pub use network::{Buffer, EngineFailure, Network, StepReport, Update};
-pub use ops::{Activation, Attention, Grouping, Loss, LossTerms, NORM_EPSILON, Norm, Op, Window};
+pub use ops::*;
 pub use pages::Pages;
 pub use weights::{Layout, Parameter, Weights};

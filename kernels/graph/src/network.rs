@@ -10,6 +10,11 @@ use crate::{Graph, Weights};
 pub trait Network: Send {
     fn forward(&mut self, graph: &Graph, inputs: &[&[f32]]) -> Result<Vec<f32>>;
 
+    /// Takes now whatever a device needs to train on `graph`, so that a lack of it shows before the first step.
+    fn reserve(&mut self, _graph: &Graph) -> Result<()> {
+        Ok(())
+    }
+
     /// Runs a graph that ends in a loss, and adds its gradients to those gathered since the last update.
     fn accumulate(&mut self, graph: &Graph, inputs: &[&[f32]]) -> Result<()>;
 
@@ -32,6 +37,11 @@ pub enum Buffer {
     FirstMoment,
     SecondMoment,
     Ema,
+}
+
+impl Buffer {
+    pub const ALL: [Buffer; 5] =
+        [Buffer::Weights, Buffer::Gradients, Buffer::FirstMoment, Buffer::SecondMoment, Buffer::Ema];
 }
 
 #[derive(Clone, Copy, Debug)]

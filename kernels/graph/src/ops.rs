@@ -1,8 +1,20 @@
 //! What each operation computes. The structs are generic so that an engine can restate them over its own buffers.
 
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+
 use crate::Value;
 
 pub const NORM_EPSILON: f32 = 1e-6;
+
+/// The tanh approximation of the normal distribution function is `(1 + tanh(√(2/π) · (x + cubic · x³))) / 2`.
+pub const ROOT_2_OVER_PI: f32 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+pub const GELU_CUBIC: f32 = 0.044715;
+
+/// The loss scores a clean value by the mass within this distance of it, and counts at least the least mass.
+pub const BIN_RADIUS: f32 = 1.0 / 255.0;
+pub const LEAST_MASS: f32 = 1e-12;
+/// Values beyond plus or minus this have open-ended bins.
+pub const OPEN_BIN: f32 = 0.999;
 
 #[derive(Clone, Debug)]
 pub enum Op {
@@ -166,7 +178,7 @@ pub struct Loss<T> {
     /// Runs of `channels` estimates, each followed by as many variance logits.
     pub prediction: T,
     pub target: T,
-    /// Shaped like `target`. Values beyond ±0.999 have open-ended bins.
+    /// Shaped like `target`.
     pub clean: T,
     /// A row of [`LossTerms`] for each sample.
     pub terms: T,
@@ -195,7 +207,7 @@ pub struct LossTerms<T = f32> {
     pub log_var_high: T,
     /// 1 where the bound is the divergence from a Gaussian of the low variance, else 0.
     pub divergence: T,
-    /// 1 where the bound is the likelihood of a bin 2/255 wide, else 0.
+    /// 1 where the bound is the likelihood of the clean value's bin, else 0.
     pub likelihood: T,
 }
 

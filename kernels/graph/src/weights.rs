@@ -9,9 +9,6 @@ use rayon::prelude::*;
 
 use crate::{Graph, Op, Pages};
 
-/// Parameters start on multiples of this many elements, which suits vector loads in any precision.
-const ALIGNMENT: usize = 128;
-
 #[derive(Clone, Debug, PartialEq)]
 pub struct Parameter {
     pub name: String,
@@ -28,6 +25,9 @@ pub struct Layout {
 }
 
 impl Layout {
+    /// Parameters start on multiples of this many elements, which suits vector loads in any precision.
+    pub const ALIGNMENT: usize = 128;
+
     pub fn of(graph: &Graph) -> Arc<Layout> {
         let mut layout = Layout::default();
         for node in graph.nodes() {
@@ -35,7 +35,7 @@ impl Layout {
                 let known = layout.by_name.insert(name.clone(), layout.parameters.len());
                 assert!(known.is_none(), "{name} is declared twice");
                 let range = layout.padded_len..layout.padded_len + shape.iter().product::<usize>();
-                layout.padded_len = range.end.next_multiple_of(ALIGNMENT);
+                layout.padded_len = range.end.next_multiple_of(Self::ALIGNMENT);
                 layout.parameters.push(Parameter { name: name.clone(), shape: shape.clone(), range });
             }
         }

@@ -3,6 +3,7 @@
 use super::matrix::Matrix;
 use super::{attention, elementwise, loss, norm, product};
 use crate::plan::{Place, Plan, Step, View};
+use crate::profile;
 
 /// Each buffer as one row.
 pub struct Memory<'a> {
@@ -31,11 +32,32 @@ impl<'a> Memory<'a> {
             values.chunks_exact(view.cols).enumerate().for_each(|(row, values)| input.write(row, 0, values));
         }
         // From inside the pool, starting a step costs no hand-over between threads.
-        rayon::scope(|_| plan.steps.iter().for_each(|step| execute(step.map(|view| self.find(plan, view)))));
+        rayon::scope(|_| {
+            for step in &plan.steps {
+                profile::timed(|| describe(step), || execute(step.map(|view| self.find(plan, view))));
+            }
+        });
         let output = self.find(plan, plan.output);
         let mut values = vec![0.0; output.rows * output.cols];
         values.chunks_exact_mut(output.cols).enumerate().for_each(|(row, values)| output.read_into(row, 0, values));
         values
+    }
+}
+
+fn describe(step: &Step) -> String {
+    let first = step.views()[0];
+    match step {
+        Step::Product { finish, .. } | Step::Convolution { finish, .. } => {
+            format!(
+                "{}: [{}, {}] to [{}, {}]",
+                step.name(),
+                first.rows,
+                first.cols,
+                finish.out.to.rows,
+                finish.out.to.cols
+            )
+        }
+        _ => format!("{}: [{}, {}]", step.name(), first.rows, first.cols),
     }
 }
 

@@ -2,11 +2,10 @@
 
 use std::f32::consts::LN_2;
 
-use nwm_graph::{Loss, LossTerms};
+use nwm_graph::{BIN_RADIUS, GELU_CUBIC, LEAST_MASS, Loss, LossTerms, OPEN_BIN, ROOT_2_OVER_PI};
 use rayon::prelude::*;
 
 use super::matrix::Matrix;
-use super::vector::{GELU_CUBIC, ROOT_2_OVER_PI};
 
 pub fn loss(Loss { prediction, target, clean, terms, channels }: Loss<Matrix>, out: Matrix, gradient: Option<Matrix>) {
     let rows = target.rows / terms.rows;
@@ -53,10 +52,10 @@ fn bound(terms: &LossTerms, error: f32, logit: f32, clean: f32) -> [f32; 2] {
         let density = (1.0 - tanh * tanh) / 2.0 * ROOT_2_OVER_PI * (1.0 + 3.0 * GELU_CUBIC * z * z);
         [(1.0 + tanh) / 2.0, -density * z / 2.0]
     };
-    let [upper, d_upper] = if clean > 0.999 { [1.0, 0.0] } else { edge(1.0 / 255.0) };
-    let [lower, d_lower] = if clean < -0.999 { [0.0, 0.0] } else { edge(-1.0 / 255.0) };
+    let [upper, d_upper] = if clean > OPEN_BIN { [1.0, 0.0] } else { edge(BIN_RADIUS) };
+    let [lower, d_lower] = if clean < -OPEN_BIN { [0.0, 0.0] } else { edge(-BIN_RADIUS) };
     match upper - lower {
-        mass if mass < 1e-12 => [-1e-12f32.ln(), 0.0],
+        mass if mass < LEAST_MASS => [-LEAST_MASS.ln(), 0.0],
         mass => [-mass.ln(), (d_lower - d_upper) / mass * span],
     }
 }

@@ -19,8 +19,8 @@ use std::sync::Arc;
 use anyhow::Result;
 use nwm_graph::{Buffer, Graph, Layout, Network, Pages, StepReport, Update, Weights};
 
-use crate::Precision;
 use crate::plan::{Pass, Plan};
+use crate::{Precision, profile};
 pub use bf16::available as has_bf16;
 use execute::Memory;
 use matrix::Matrix;
@@ -97,9 +97,11 @@ impl Network for CpuNetwork {
             self.allocate(buffer)?;
         }
         let buffers = self.buffers.each_mut().map(|held| held.as_mut().expect("an update follows a pass").flat_mut());
-        let gradient_norm = optimizer::norm(buffers[Buffer::Gradients as usize]);
+        let gradient_norm =
+            profile::timed(|| "gradient norm".into(), || optimizer::norm(buffers[Buffer::Gradients as usize]));
         if gradient_norm.is_finite() {
-            optimizer::step(update, update.clip_factor(gradient_norm), buffers, as_bf16(&mut self.rounded_weights));
+            let (clip, rounded) = (update.clip_factor(gradient_norm), as_bf16(&mut self.rounded_weights));
+            profile::timed(|| "optimizer".into(), || optimizer::step(update, clip, buffers, rounded));
         }
         self.reports.push(StepReport { loss: self.loss.take().unwrap_or(0.0), gradient_norm });
         Ok(())

@@ -2,9 +2,9 @@
 //!
 //! Everything here is inlined into [`vectorized`], which is what gives it that instruction set.
 
-use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI, LOG2_E};
+use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
 
-use nwm_graph::Activation;
+use nwm_graph::{Activation, GELU_CUBIC, ROOT_2_OVER_PI};
 
 pub const LANES: usize = 16;
 
@@ -118,9 +118,6 @@ fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
 fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + exp2(x * -LOG2_E))
 }
-
-pub const ROOT_2_OVER_PI: f32 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
-pub const GELU_CUBIC: f32 = 0.044715;
 
 /// Every activation is `x · gate(x)`. These give the gate and its derivative.
 #[inline(always)]

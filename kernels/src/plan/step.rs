@@ -196,6 +196,24 @@ pub enum Step<T = View> {
 }
 
 impl Step {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Step::Product { left, .. } if left.transposed => "weight gradient",
+            Step::Product { right, .. } if right.transposed => "input gradient",
+            Step::Product { .. } => "linear",
+            Step::Convolution { .. } => "convolution",
+            Step::GroupNorm { .. } => "group norm",
+            Step::Map { .. } => "elementwise",
+            Step::Sum { .. } => "bias gradient",
+            Step::GateBackward { .. } => "gate backward",
+            Step::Norm { .. } => "norm",
+            Step::NormBackward { .. } => "norm backward",
+            Step::Attention(_) => "attention",
+            Step::AttentionBackward { .. } => "attention backward",
+            Step::Loss { .. } => "loss",
+        }
+    }
+
     /// The same step over a device's own handles.
     pub fn map<U>(self, f: impl Fn(View) -> U) -> Step<U> {
         let f = &f;

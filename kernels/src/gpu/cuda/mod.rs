@@ -1,0 +1,117 @@
+//! The CUDA backend: one stream, kernels compiled by NVRTC, and products by cuBLASLt.
+
+mod blas;
+mod compiler;
+mod driver;
+mod symbols;
+mod toolkit;
+
+use std::collections::{HashMap, HashSet};
+use std::sync::LazyLock;
+
+use anyhow::{Result, anyhow, ensure};
+use rayon::prelude::*;
+
+use super::backend::{Backend, Shared};
+use super::gemm::Product;
+use super::kernel::{CUBE_THREADS, Kernel};
+use super::program::Space;
+use blas::Blas;
+pub use compiler::{Compiled, launch_arguments};
+pub use driver::{Card, gpu_present};
+use driver::{DeviceMemory, Function, Stream};
+pub use toolkit::{NEWEST_MAJOR, Toolkit};
+
+const WARP: usize = 32;
+
+/// The first visible GPU, and libraries that suit its driver.
+pub struct System {
+    pub card: Card,
+    pub toolkit: Toolkit,
+}
+
+impl System {
+    pub fn get() -> Result<&'static System> {
+        static FOUND: LazyLock<Result<System, String>> = LazyLock::new(|| {
+            let find = || Card::first().and_then(|card| Ok(System { toolkit: Toolkit::find(card.cuda_major)?, card }));
+            find().map_err(|error| format!("{error:#}"))
+        });
+        FOUND.as_ref().map_err(|error| anyhow!("{error}"))
+    }
+
+    pub fn check_fused(&self) -> Result<()> {
+        let Card { name, capability, .. } = &self.card;
+        ensure!(self.card.has_bf16(), "the fused engine needs sm_80 or later, and {name} is sm_{capability}");
+        self.toolkit.blas().map(drop)
+    }
+}
+
+pub(crate) struct Cuda {
+    system: &'static System,
+    stream: Stream,
+    blas: Blas,
+    functions: HashMap<Kernel, Function>,
+}
+
+impl Cuda {
+    fn open() -> Result<Self> {
+        let system = System::get()?;
+        let stream = Stream::open(&system.card)?;
+        Ok(Self { system, blas: Blas::new(system.toolkit.blas()?, &stream)?, stream, functions: HashMap::new() })
+    }
+}
+
+impl Backend for Cuda {
+    type Memory = DeviceMemory;
+
+    fn shared() -> Result<&'static Shared<Self>> {
+        static DEVICE: LazyLock<Result<Shared<Cuda>, String>> =
+            LazyLock::new(|| Cuda::open().map(Shared::new).map_err(|error| format!("{error:#}")));
+        DEVICE.as_ref().map_err(|error| symbols::failure(error.clone()))
+    }
+
+    fn enter(&mut self) -> Result<()> {
+        self.stream.enter()
+    }
+
+    fn allocate(&mut self, bytes: usize) -> Result<DeviceMemory> {
+        self.stream.allocate(bytes)
+    }
+
+    fn upload(&mut self, to: &DeviceMemory, start: usize, values: &[f32]) -> Result<()> {
+        self.stream.upload(to, start, bytemuck::cast_slice(values))
+    }
+
+    fn download(&mut self, from: &DeviceMemory, start: usize, values: &mut [f32]) -> Result<()> {
+        self.stream.download(from, start, bytemuck::cast_slice_mut(values))
+    }
+
+    fn compile(&mut self, kernels: Vec<&Kernel>) -> Result<()> {
+        let System { card, toolkit } = self.system;
+        let new: HashSet<_> = kernels.into_iter().filter(|kernel| !self.functions.contains_key(kernel)).collect();
+        let compiled = new.into_par_iter().map(|kernel| Ok((kernel, toolkit.compile(kernel, card.capability)?)));
+        for (kernel, Compiled { cubin, .. }) in compiled.collect::<Result<Vec<_>>>()? {
+            self.functions.insert(kernel.clone(), self.stream.load(&cubin, &kernel.entry_point())?);
+        }
+        Ok(())
+    }
+
+    fn launch<'m>(
+        &mut self,
+        kernel: &Kernel,
+        addresses: &[(Space, usize)],
+        memory: impl Fn(Space) -> &'m DeviceMemory,
+    ) -> Result<()> {
+        let arguments = launch_arguments(addresses.iter().map(|&(space, start)| memory(space).at(start)));
+        self.stream.launch(&self.functions[kernel], [kernel.cubes(WARP), CUBE_THREADS], arguments)
+    }
+
+    fn multiply<'m>(&mut self, product: &Product, memory: impl Fn(Space) -> &'m DeviceMemory) -> Result<()> {
+        let address = |operand: super::Operand| memory(operand.space).at(operand.start);
+        self.blas.multiply(product.gemm(), product.matrices().map(address), product.bias.map(address), &self.stream)
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        self.stream.wait()
+    }
+}

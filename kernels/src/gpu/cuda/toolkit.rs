@@ -1,0 +1,187 @@
+//! Finding CUDA's libraries: in a toolkit, on the library path, or in NVIDIA's pip wheels.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::OnceLock;
+use std::{env, fs};
+
+use anyhow::{Context, Result, anyhow, bail};
+
+use super::symbols::{self, CublasLt, Nvrtc};
+
+pub const NEWEST_MAJOR: u32 = 13;
+
+/// The libraries of one major version of CUDA.
+pub struct Toolkit {
+    pub major: u32,
+    pub nvrtc_path: PathBuf,
+    pub(super) nvrtc: Nvrtc,
+    /// Where to look, in order.
+    folders: Vec<PathBuf>,
+    /// Half a gigabyte, so it is loaded only if it is used.
+    blas: OnceLock<Result<(PathBuf, CublasLt), String>>,
+}
+
+fn install(major: u32, wheels: [&str; 2]) -> String {
+    match major {
+        12 => format!("pip install {}", wheels[0]),
+        _ => format!("pip install {}", wheels[1]),
+    }
+}
+
+impl Toolkit {
+    /// The newest that a driver for CUDA `driver_major` can run, preferring one that has cuBLASLt too.
+    pub fn find(driver_major: u32) -> Result<Toolkit> {
+        let folders = folders();
+        let has = |name, major| locate(&folders, name, major).is_some();
+        let usable = Vec::from_iter(
+            [NEWEST_MAJOR, 12].into_iter().filter(|&major| major <= driver_major && has("nvrtc", major)),
+        );
+        let Some(&major) = usable.iter().find(|&&major| has("cublasLt", major)).or(usable.first()) else {
+            let wheels =
+                ["nvidia-cuda-nvrtc-cu12 nvidia-cublas-cu12", "'nvidia-cuda-nvrtc>=13,<14' 'nvidia-cublas>=13,<14'"];
+            bail!(
+                "CUDA's libnvrtc was not found; run `{}`, or set CUDA_PATH to a toolkit",
+                install(driver_major, wheels)
+            );
+        };
+        Toolkit::load(major, folders)
+    }
+
+    /// From the wheels in one folder of Python packages, and nowhere else.
+    pub fn in_wheels(site_packages: &Path, major: u32) -> Result<Toolkit> {
+        Toolkit::load(major, wheel_folders(site_packages))
+    }
+
+    fn load(major: u32, folders: Vec<PathBuf>) -> Result<Toolkit> {
+        let nvrtc_path =
+            locate(&folders, "nvrtc", major).with_context(|| format!("libnvrtc.so.{major} was not found"))?;
+        let nvrtc = Nvrtc::load(&nvrtc_path)?;
+        let (mut found_major, mut minor) = (0, 0);
+        // SAFETY: both pointers are valid.
+        unsafe { (nvrtc.nvrtcVersion)(&mut found_major, &mut minor) };
+        // NVRTC asks the system for this by name, which finds a wheel's only if it is loaded already.
+        let builtins = nvrtc_path.with_file_name(format!("libnvrtc-builtins.so.{found_major}.{minor}"));
+        if builtins.exists() {
+            symbols::open(&builtins)?;
+        }
+        Ok(Toolkit { major, nvrtc_path, nvrtc, folders, blas: OnceLock::new() })
+    }
+
+    fn loaded_blas(&self) -> Result<&(PathBuf, CublasLt)> {
+        let load = || {
+            let advice = install(self.major, ["nvidia-cublas-cu12", "'nvidia-cublas>=13,<14'"]);
+            let path = locate(&self.folders, "cublasLt", self.major);
+            let path = path.with_context(|| format!("libcublasLt.so.{} was not found; run `{advice}`", self.major))?;
+            CublasLt::load(&path).map(|symbols| (path, symbols))
+        };
+        self.blas
+            .get_or_init(|| load().map_err(|error| format!("{error:#}")))
+            .as_ref()
+            .map_err(|error| anyhow!("{error}"))
+    }
+
+    pub(super) fn blas(&self) -> Result<&CublasLt> {
+        Ok(&self.loaded_blas()?.1)
+    }
+
+    /// Loads the library, and resolves every function of it that we call.
+    pub fn blas_path(&self) -> Result<&Path> {
+        Ok(&self.loaded_blas()?.0)
+    }
+
+    /// The folders that hold CUDA's headers. Only the burn engine needs them.
+    pub fn header_folders(&self) -> Result<Vec<PathBuf>> {
+        let beside = self.nvrtc_path.ancestors().skip(2).take(2).map(|root| root.join("include"));
+        let others = self.folders.iter().filter_map(|folder| Some(folder.parent()?.join("include")));
+        let (candidates, mut found): (Vec<_>, Vec<PathBuf>) = (beside.chain(others).collect(), Vec::new());
+        for header in ["cuda_runtime.h", "crt/host_config.h"] {
+            let folder =
+                found.iter().chain(&candidates).find(|folder| folder.join(header).exists()).with_context(|| {
+                    let wheels = [
+                        "nvidia-cuda-runtime-cu12 nvidia-cuda-nvcc-cu12",
+                        "'nvidia-cuda-runtime>=13,<14' 'nvidia-cuda-crt>=13,<14'",
+                    ];
+                    format!("the burn engine needs CUDA's header {header}; run `{}`", install(self.major, wheels))
+                })?;
+            found.push(folder.clone());
+        }
+        found.dedup();
+        Ok(found)
+    }
+
+    /// Burn finds NVRTC as we loaded it, but looks for headers only in `$CUDA_PATH/include`.
+    pub(crate) fn show_headers_to_burn(&self) -> Result<()> {
+        if env::var_os("CUDA_PATH").is_some_and(|root| Path::new(&root).join("include/crt/host_config.h").exists()) {
+            return Ok(());
+        }
+        let root = match &self.header_folders()?[..] {
+            [whole] => whole.join(".."),
+            // The wheels of CUDA 12 each hold a part.
+            parts => {
+                let root = tempfile::Builder::new().prefix("nwm-cuda-").tempdir()?.keep();
+                fs::create_dir(root.join("include"))?;
+                for header in parts.iter().flat_map(|part| entries(part)) {
+                    let link = root.join("include").join(header.file_name().unwrap_or_default());
+                    if !link.exists() {
+                        std::os::unix::fs::symlink(header, link)?;
+                    }
+                }
+                root
+            }
+        };
+        // SAFETY: this runs once, before any work is on a GPU, while the other threads only wait for work.
+        unsafe { env::set_var("CUDA_PATH", root) };
+        Ok(())
+    }
+}
+
+fn locate(folders: &[PathBuf], library: &str, major: u32) -> Option<PathBuf> {
+    folders.iter().map(|folder| folder.join(format!("lib{library}.so.{major}"))).find(|path| path.exists())
+}
+
+fn entries(folder: &Path) -> Vec<PathBuf> {
+    let mut paths: Vec<_> = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+    paths.sort();
+    paths
+}
+
+/// CUDA 13's wheels share `nvidia/cu13/lib`; CUDA 12's each have `nvidia/NAME/lib`.
+fn wheel_folders(site_packages: &Path) -> Vec<PathBuf> {
+    entries(&site_packages.join("nvidia")).into_iter().map(|wheel| wheel.join("lib")).collect()
+}
+
+/// What the user has pointed at, then Python's packages, then the system's usual places.
+fn folders() -> Vec<PathBuf> {
+    let listed = |variable| {
+        Vec::from_iter(env::split_paths(&env::var_os(variable).unwrap_or_default()).filter(|path| path.is_absolute()))
+    };
+    let in_toolkit = |root: PathBuf| ["lib64", "lib"].map(|folder| root.join(folder));
+    let own_prefix = env::current_exe().ok().and_then(|exe| Some(exe.parent()?.parent()?.to_owned()));
+    let environments = own_prefix.into_iter().chain(listed("VIRTUAL_ENV")).chain(listed("CONDA_PREFIX"));
+    let site_packages =
+        environments.flat_map(|prefix| entries(&prefix.join("lib"))).map(|python| python.join("site-packages"));
+    let installed =
+        entries(Path::new("/usr/local")).into_iter().rev().filter(|path| path.to_string_lossy().contains("cuda"));
+
+    let mut folders = Vec::from_iter(["CUDA_PATH", "CUDA_HOME"].into_iter().flat_map(listed).flat_map(in_toolkit));
+    folders.extend(listed("LD_LIBRARY_PATH"));
+    folders.extend(site_packages.chain(python_path()).flat_map(|packages| wheel_folders(&packages)));
+    folders.extend(
+        listed("CONDA_PREFIX")
+            .into_iter()
+            .chain(installed)
+            .chain(["/opt/cuda".into(), "/usr".into()])
+            .flat_map(in_toolkit),
+    );
+    folders.push(format!("/usr/lib/{}-linux-gnu", env::consts::ARCH).into());
+    folders
+}
+
+/// Empty where there is no Python.
+fn python_path() -> Vec<PathBuf> {
+    let output = Command::new("python3").args(["-c", "import sys; print(*sys.path[1:], sep='\\n')"]).output();
+    output
+        .map(|output| String::from_utf8_lossy(&output.stdout).lines().map(PathBuf::from).collect())
+        .unwrap_or_default()
+}

@@ -1,0 +1,209 @@
+//! From a plan's steps to a GPU's calls.
+
+mod attention;
+mod sums;
+mod update;
+
+use anyhow::{Result, ensure};
+use nwm_graph::{Buffer, Graph, Layout, Norm};
+
+use super::gemm::Product;
+use super::kernel::{Formula, Gather, Op, Styling, WIDE_LINE};
+use super::program::{Action, BINDING_ALIGNMENT, Call, Operand, Program, Space};
+use crate::Precision;
+use crate::plan::{Factor, Finish, Map, Pass, Place, Plan, Step, Target, View};
+pub use update::{CONTROLS, MAX_REPORTS, REPORTS, TALLY_BYTES, controls, flat, read_report};
+
+struct Lowering {
+    calls: Vec<Call>,
+    /// Of the step in hand.
+    name: String,
+    /// Temporaries lie above the plan's buffers, and last for one step.
+    floor: usize,
+    top: usize,
+    arena_bytes: usize,
+}
+
+impl Program {
+    pub fn new(graph: &Graph, layout: &Layout, pass: Pass) -> Result<Program> {
+        let plan = Plan::new(graph, layout, Precision::Bf16, pass);
+        let find = |view| operand(&plan, view);
+        let mut lowering = Lowering::above(plan.arena_bytes);
+
+        lowering.begin("inputs");
+        let inputs: Vec<_> = plan.inputs.iter().map(|input| lowering.dense([input.rows, input.cols])).collect();
+        inputs.iter().zip(&plan.inputs).for_each(|(&from, &to)| lowering.copy(from, find(to)));
+        for step in &plan.steps {
+            // Two threads would write the halves of one word.
+            let split_word = step.views().iter().any(|view| {
+                matches!(view.place, Place::Scratch(_)) && view.precision == Precision::Bf16 && view.offset % 2 == 1
+            });
+            ensure!(
+                !split_word,
+                "on a GPU the fused engine needs an even model.width; change it, or pass --engine burn"
+            );
+            lowering.begin(step.name());
+            lowering.step(step.map(find));
+        }
+        lowering.begin("output");
+        let result = find(plan.output);
+        let output = match pass {
+            Pass::Forward => Some(lowering.dense(result.shape())).inspect(|&output| lowering.copy(result, output)),
+            Pass::Training { accumulate } => {
+                lowering.sum_tiles(result, Target { to: update::LOSSES, add: accumulate });
+                None
+            }
+        };
+        Ok(Program { inputs, output, ..lowering.finish() })
+    }
+
+    /// Converts if the precisions differ.
+    pub(super) fn copy(from: Operand, to: Operand) -> Program {
+        let mut lowering = Lowering::above(0);
+        lowering.begin("copy");
+        lowering.copy(from, to);
+        lowering.finish()
+    }
+}
+
+fn operand(plan: &Plan, View { place, precision, offset, rows, cols, stride }: View) -> Operand {
+    let (space, base) = match place {
+        Place::Scratch(buffer) => (Space::Arena, plan.offsets[buffer]),
+        Place::Weights => (Space::State(Buffer::Weights), 0),
+        Place::RoundedWeights => (Space::RoundedWeights, 0),
+        Place::Gradients => (Space::State(Buffer::Gradients), 0),
+    };
+    Operand { space, start: base + offset * precision.bytes(), precision, rows, cols, stride }
+}
+
+impl Lowering {
+    fn above(floor: usize) -> Self {
+        Self { calls: Vec::new(), name: String::new(), floor, top: floor, arena_bytes: floor }
+    }
+
+    fn finish(self) -> Program {
+        Program { calls: self.calls, inputs: Vec::new(), output: None, arena_bytes: self.arena_bytes }
+    }
+
+    fn begin(&mut self, name: &str) {
+        (self.name, self.top) = (name.into(), self.floor);
+    }
+
+    fn reserve(&mut self, operand: Operand) -> Operand {
+        let start = self.top;
+        self.top += (operand.rows * operand.stride * operand.precision.bytes()).next_multiple_of(BINDING_ALIGNMENT);
+        self.arena_bytes = self.arena_bytes.max(self.top);
+        Operand { start, ..operand }
+    }
+
+    fn dense(&mut self, shape: [usize; 2]) -> Operand {
+        self.reserve(Operand::dense(Space::Arena, 0, shape))
+    }
+
+    fn temporary(&mut self, shape: [usize; 2], precision: Precision) -> Operand {
+        let stride = shape[1].next_multiple_of(WIDE_LINE);
+        self.reserve(Operand { precision, stride, ..Operand::dense(Space::Arena, 0, shape) })
+    }
+
+    fn launch(&mut self, op: Op, operands: &[Operand]) {
+        self.calls.push(Call { name: format!("{}: {}", self.name, op.name()), action: Action::launch(op, operands) });
+    }
+
+    fn multiply(&mut self, product: Product) {
+        let gemm = product.gemm();
+        let name = format!("{}: {} × [{}, {}, {}]", self.name, gemm.batch, gemm.d.cols, gemm.depth(), gemm.d.rows);
+        self.calls.push(Call { name, action: Action::Multiply(product) });
+    }
+
+    fn copy(&mut self, from: Operand, to: Operand) {
+        self.map(from, None, Target::set(to));
+    }
+
+    fn map(&mut self, x: Operand, map: Option<Map<Operand>>, Target { to, add }: Target<Operand>) {
+        let (formula, a, b) = match map {
+            None => (Formula::Copy, x, x),
+            Some(Map::Activate(activation)) => (Formula::Activate(activation), x, x),
+            Some(Map::Slope { activation, at }) => (Formula::Slope(activation), at, x),
+            Some(Map::Add { tile }) => (Formula::Add, tile, x),
+            Some(Map::Gate { x: stream, gate }) => (Formula::Gate, stream, gate),
+        };
+        self.launch(Op::Map { formula, add }, &[x, a, b, to]);
+    }
+
+    /// For a kernel that cannot apply a map itself: `produce` writes the plain result, and a second kernel maps it.
+    fn finished(&mut self, finish: Finish<Operand>, produce: impl FnOnce(&mut Self, Target<Operand>)) {
+        let Finish { keep, map, out } = finish;
+        if keep.is_none() && map.is_none() {
+            return produce(self, out);
+        }
+        let precision = if matches!(map, None | Some(Map::Add { .. })) { Precision::F32 } else { Precision::Bf16 };
+        let plain = keep.unwrap_or_else(|| self.temporary(out.to.shape(), precision));
+        produce(self, Target::set(plain));
+        self.map(plain, map, out);
+    }
+
+    fn product(
+        &mut self,
+        left: Factor<Operand>,
+        right: Factor<Operand>,
+        bias: Option<Operand>,
+        finish: Finish<Operand>,
+    ) {
+        self.finished(finish, |this, out| {
+            // cuBLASLt is asked for a bias only in its common form: bf16 throughout, and aligned.
+            let common = out.to.precision == Precision::Bf16
+                && [left.stored, right.stored, out.to].iter().all(|it| it.is_wide());
+            let rounded = bias.filter(|bias| common && bias.is_wide() && bias.space == Space::State(Buffer::Weights));
+            let rounded = rounded.map(|bias| Operand {
+                space: Space::RoundedWeights,
+                start: bias.start / 2,
+                precision: Precision::Bf16,
+                ..bias
+            });
+            this.multiply(Product { left, right, bias: rounded, out, batch: 1 });
+            if let (Some(tile), None) = (bias, rounded) {
+                this.map(out.to, Some(Map::Add { tile }), Target::set(out.to));
+            }
+        });
+    }
+
+    fn step(&mut self, step: Step<Operand>) {
+        match step {
+            Step::Product { left, right, bias, finish } => self.product(left, right, bias, finish),
+            Step::Convolution { x, weight, bias, window, finish } => {
+                let patches = self.temporary([finish.out.to.rows, weight.cols], Precision::Bf16);
+                self.launch(Op::Gather(Gather::Patches(window)), &[x, x, patches]);
+                self.product(Factor::plain(patches), Factor::plain(weight), Some(bias), finish);
+            }
+            Step::GroupNorm { x, scale, shift, grouping, finish } => {
+                self.group_norm([x, scale, shift], grouping, finish)
+            }
+            Step::Map { x, finish } => self.map(x, finish.map, finish.out),
+            Step::Sum { x, out } => self.sum_tiles(x, out),
+            Step::GateBackward { d_out, gate, branch, d_gate, d_branch } => {
+                self.gate_backward([d_out, gate, branch], d_gate, d_branch)
+            }
+            Step::Norm { op, out } => self.launch(Op::Norm(styling(&op)), &[op.x, picks(&op), op.shift, op.scale, out]),
+            Step::NormBackward { op, d_out, d_x, d_shift, d_scale } => {
+                self.norm_backward(op, d_out, [d_x, d_shift, d_scale])
+            }
+            Step::Attention(attended) => self.attention(attended),
+            Step::AttentionBackward { forward, d_out, d_qkv, d_extra } => {
+                self.attention_backward(forward.op, d_out, d_qkv, d_extra)
+            }
+            Step::Loss { op, out, d_prediction } => {
+                let operands = [op.operands(), vec![out, d_prediction.unwrap_or(out)]].concat();
+                self.launch(Op::Loss { channels: op.channels, differentiate: d_prediction.is_some() }, &operands);
+            }
+        }
+    }
+}
+
+fn styling(op: &Norm<Operand>) -> Styling {
+    Styling { tokens: op.tokens, base_bits: op.base.to_bits(), picks: op.pick.is_some() }
+}
+
+/// Any matrix stands in where there is none.
+fn picks(op: &Norm<Operand>) -> Operand {
+    op.pick.map_or(op.x, Operand::padded)
+}
