@@ -217,7 +217,7 @@ pub struct EvalArgs {
     seed: Option<u64>,
     #[arg(long, default_value = "ema")]
     pub weights: WhichWeights,
-    /// Where scores and pictures go [default: eval/STEP/quick in the run folder]
+    /// Where scores and pictures go [default: a folder in eval/STEP of the run folder]
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
     #[command(flatten)]
@@ -278,7 +278,7 @@ pub struct DoctorArgs {
     /// Run the parity cases in this folder, on every engine and in every precision
     #[arg(long, value_name = "DIR")]
     pub parity: Option<PathBuf>,
-    /// Check each operation, the VAE and the evaluator against the burn engine on the CPU
+    /// Check each operation of the fused engine, the VAE and the evaluator against the burn engine on the CPU
     #[arg(long)]
     pub operations: bool,
     #[command(flatten)]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use nwm_datasets::cache::{Gap, LatentCache, LatentFormat};
+use nwm_datasets::cache::{Gap, LatentCache, LatentFormat, Scrutiny};
 use nwm_datasets::pose::ActionScale;
 use nwm_datasets::split::Split;
 use nwm_datasets::training::{Source, TrainingSet};
@@ -38,7 +38,7 @@ fn open<'a>(
         if let Some(folder) = which(dataset) {
             let split =
                 generate(dataset).and_then(|()| Split::open(&dataset.data_folder, folder, config.horizon(dataset)));
-            splits.insert(name.clone(), split.with_context(|| format!("dataset {name}"))?);
+            splits.insert(name.clone(), split.with_context(|| format!("cannot use dataset {name}, whose folders are set by datasets.{name}.data_folder, .train and .test"))?);
         }
     }
     Ok(splits)
@@ -88,38 +88,48 @@ fn scale(config: &Config, name: &str) -> ActionScale {
     ActionScale { spacing: if config.normalize { spacing } else { 1.0 }, stats: config.action_stats }
 }
 
-/// A log line.
-pub fn describe(config: &Config, name: &str, role: &str, split: &Split) -> String {
-    let [observations, usable, skipped] =
-        [split.observations(), split.trajectories.len(), split.too_short].map(grouped);
-    let spacing = entry(config, name).metric_waypoint_spacing.unwrap_or_default();
-    format!(
-        "{name} ({role}): {observations} observations in {usable} trajectories, {skipped} skipped as too short; spacing {spacing:.3} m"
-    )
+/// The training splits, with their places in the latent cache.
+pub struct TrainingData {
+    pub splits: Splits,
+    /// In the splits' order.
+    caches: Vec<LatentCache>,
 }
 
-/// Encodes whatever the latent cache lacks, and returns how many frames that was.
-pub fn training_set(
-    config: &Config,
-    splits: Splits,
-    (tokenizer, format): (&mut Tokenizer, &LatentFormat),
-    say: impl Fn(&str),
-) -> Result<(TrainingSet, usize)> {
-    // Every dataset's frames are looked for before any is encoded.
-    let source = |(name, split): (String, Split)| {
-        let latents = LatentCache::open(&config.cache_dir(), format, &split)?;
-        Ok(Source { split, latents, scale: scale(config, &name), goals: config.datasets[&name].goals_per_obs })
-    };
-    let sources = splits.into_iter().map(source).collect::<Result<Vec<_>>>()?;
-    let gaps: Vec<_> = sources.iter().map(|source| source.latents.gaps(&source.split)).collect();
-    let missing = gaps.iter().flatten().map(Gap::frames).sum();
-    if missing > 0 {
-        say(&format!("Encoding {} frames into {}", grouped(missing), config.cache_dir().display()));
+impl TrainingData {
+    /// Looks for every frame.
+    pub fn open(config: &Config, splits: Splits, format: &LatentFormat) -> Result<Self> {
+        let caches = splits.values().map(|split| LatentCache::open(&config.cache_dir(), format, split));
+        Ok(Self { caches: caches.collect::<Result<_>>()?, splits })
     }
-    for (source, gaps) in sources.iter().zip(gaps) {
-        source.latents.fill(&source.split, &gaps, |images| tokenizer.encode(images))?;
+
+    pub fn fingerprints(&self) -> BTreeMap<String, String> {
+        let all = self.splits.iter().zip(&self.caches);
+        all.map(|((name, split), cache)| (name.clone(), split.fingerprint() + &cache.fingerprint)).collect()
     }
-    Ok((TrainingSet { sources, seed: config.seed }, missing))
+
+    /// Encodes whatever the cache lacks, and returns how many frames that was.
+    pub fn encode(&self, tokenizer: &mut Tokenizer, scrutiny: Scrutiny, say: impl Fn(&str)) -> Result<usize> {
+        let mut encoded = 0;
+        for ((name, split), cache) in self.splits.iter().zip(&self.caches) {
+            let gaps = cache.gaps(split, scrutiny);
+            if let missing @ 1.. = gaps.iter().map(Gap::frames).sum() {
+                say(&format!("Encoding {} frames of {name} into {}", grouped(missing), cache.folder.display()));
+                cache.fill(split, &gaps, |images| tokenizer.encode(images))?;
+                encoded += missing;
+            }
+        }
+        Ok(encoded)
+    }
+
+    pub fn into_set(self, config: &Config) -> TrainingSet {
+        let source = |((name, split), latents): ((String, _), _)| Source {
+            split,
+            latents,
+            scale: scale(config, &name),
+            goals: config.datasets[&name].goals_per_obs,
+        };
+        TrainingSet { sources: self.splits.into_iter().zip(self.caches).map(source).collect(), seed: config.seed }
+    }
 }
 
 pub fn quick_suite(config: &Config, splits: Splits, tokenizer: Tokenizer, engine: Engine) -> Result<QuickSuite> {

@@ -42,3 +42,9 @@ pub fn write_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Resu
     };
     write().with_context(|| format!("cannot write {}", path.display()))
 }
+
+/// Makes a folder if it is missing, and proves that it takes a file.
+pub fn try_folder(path: &Path) -> Result<()> {
+    let probe = fs::create_dir_all(path).and_then(|()| tempfile::tempfile_in(path)?.write_all(b"nwm"));
+    probe.with_context(|| format!("cannot write to {}, which must be a folder with room", path.display()))
+}

@@ -20,7 +20,7 @@ use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use crate::split::Split;
 use crate::trajectory::Trajectory;
-use crate::{atomic, frame, progress};
+use crate::{atomic, checksum, frame, progress};
 
 /// Frames in a file: the most that a kill loses, or that one changed frame costs.
 const RUN: usize = 32;
@@ -54,18 +54,29 @@ pub struct LatentFormat {
 
 /// One split's latents.
 pub struct LatentCache {
-    folder: PathBuf,
+    pub folder: PathBuf,
     image_size: usize,
     latent_len: usize,
     record_bytes: usize,
     /// For each trajectory, the key of each run of frames.
     keys: Vec<Vec<u128>>,
+    /// A hash of the frames' sizes, which copying the dataset leaves as it is.
+    pub fingerprint: String,
+}
+
+/// How a file that is there is judged.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Scrutiny {
+    Size,
+    /// Reads the whole cache.
+    Checksums,
 }
 
 /// Frames that the cache lacks.
 pub struct Gap {
     trajectory: usize,
     frames: Range<usize>,
+    scrutiny: Scrutiny,
 }
 
 impl Gap {
@@ -83,8 +94,9 @@ fn advice(trajectory: &Trajectory) -> String {
     format!("restore the frame, or take {} out of the split", trajectory.name)
 }
 
-fn keys(trajectory: &Trajectory) -> Result<Vec<u128>> {
-    let folder = trajectory.folder.canonicalize()?;
+/// With a hash of the frames' sizes.
+fn keys(trajectory: &Trajectory) -> Result<(Vec<u128>, u64)> {
+    let (folder, mut sizes) = (trajectory.folder.canonicalize()?, Xxh3::new());
     let key = |frames: Range<usize>| {
         let mut hash = Xxh3::new();
         hash.update(folder.as_os_str().as_encoded_bytes());
@@ -92,23 +104,26 @@ fn keys(trajectory: &Trajectory) -> Result<Vec<u128>> {
             let path = trajectory.frame_path(frame);
             let file = fs::metadata(&path)
                 .with_context(|| format!("{} has a pose but no image ({})", path.display(), advice(trajectory)))?;
+            sizes.update(&file.len().to_le_bytes());
             hash.update(bytemuck::bytes_of(&[frame as i64, file.len() as i64, file.mtime(), file.mtime_nsec()]));
         }
         Ok(hash.digest128())
     };
-    runs(trajectory).map(key).collect()
+    Ok((runs(trajectory).map(key).collect::<Result<_>>()?, sizes.digest()))
 }
 
 impl LatentCache {
     pub fn open(cache_dir: &Path, format: &LatentFormat, split: &Split) -> Result<Self> {
         let LatentFormat { ref identity, image_size, latent_len, has_variance } = *format;
-        let keys: Vec<_> = split.trajectories.par_iter().map(keys).collect();
+        let found: Vec<_> = split.trajectories.par_iter().map(keys).collect();
+        let (keys, sizes): (_, Vec<u64>) = found.into_iter().collect::<Result<_>>()?;
         Ok(Self {
             folder: cache_dir.join(format!("v{FORMAT_VERSION}-{identity}-{image_size}px")),
             image_size,
             latent_len,
             record_bytes: latent_len * (1 + usize::from(has_variance)) * size_of::<f16>() + CHECKSUM_BYTES,
-            keys: keys.into_iter().collect::<Result<_>>()?,
+            keys,
+            fingerprint: checksum::of_bytes(bytemuck::cast_slice(&sizes)),
         })
     }
 
@@ -116,14 +131,16 @@ impl LatentCache {
         self.folder.join(format!("{:032x}", self.keys[trajectory][frame / RUN]))
     }
 
-    fn lacks(&self, Gap { trajectory, frames }: &Gap) -> bool {
+    fn lacks(&self, Gap { trajectory, frames, scrutiny }: &Gap) -> bool {
         let expected = (frames.len() * self.record_bytes) as u64;
         !fs::metadata(self.path(*trajectory, frames.start)).is_ok_and(|file| file.len() == expected)
+            || (*scrutiny == Scrutiny::Checksums && frames.clone().any(|frame| self.read(*trajectory, frame).is_err()))
     }
 
-    pub fn gaps(&self, split: &Split) -> Vec<Gap> {
+    pub fn gaps(&self, split: &Split, scrutiny: Scrutiny) -> Vec<Gap> {
         let trajectories = split.trajectories.par_iter().enumerate();
-        let all = trajectories.flat_map_iter(|(trajectory, it)| runs(it).map(move |frames| Gap { trajectory, frames }));
+        let all = trajectories
+            .flat_map_iter(|(trajectory, it)| runs(it).map(move |frames| Gap { trajectory, frames, scrutiny }));
         all.filter(|gap| self.lacks(gap)).collect()
     }
 
@@ -163,7 +180,7 @@ impl LatentCache {
             Ok(Posterior { mean: mean.to_f32_vec(), log_variance: log_variance.to_f32_vec() })
         };
         read().with_context(|| {
-            format!("cannot use the cached latents {} (delete the file and run again)", path.display())
+            format!("cannot use the cached latents {} (`nwm data encode CONFIG` repairs the cache)", path.display())
         })
     }
 }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use indicatif::ProgressBar;
 use rayon::prelude::*;
 use serde::Serialize;
@@ -56,6 +56,11 @@ impl Census {
             }
         }
         folders.sort();
+        ensure!(
+            folders.is_empty() || folders.iter().any(|folder| folder.join(POSES_FILE).exists()),
+            "no folder in {} holds a {POSES_FILE}; name the folder that holds the trajectories, or a config",
+            data_folder.display()
+        );
         Ok(Census::of_all(folders, data_folder, horizon))
     }
 

@@ -15,10 +15,9 @@ pub const NAMES_FILE: &str = "traj_names.txt";
 
 pub fn read_names(split_folder: &Path) -> Result<Vec<String>> {
     let path = split_folder.join(NAMES_FILE);
-    let text = fs::read_to_string(&path).with_context(|| {
-        format!("cannot read {}, which must be UTF-8 text with a trajectory's name on each line", path.display())
-    })?;
-    let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
+    let text = fs::read_to_string(&path)
+        .with_context(|| format!("cannot read {}, the list of a split's trajectories", path.display()))?;
+    let lines = text.trim_start_matches('\u{feff}').split(['\n', '\r']).map(str::trim);
     Ok(lines.filter(|name| !name.is_empty()).map(String::from).collect())
 }
 

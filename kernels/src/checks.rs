@@ -85,14 +85,16 @@ type Record = Box<dyn Fn(&mut Bench) -> Value>;
 pub struct Check {
     pub name: String,
     record: Record,
-    trains: bool,
+    pub trains: bool,
 }
 
 /// Sizes sit on either side of the vectors', tiles' and blocks' edges.
 pub fn all() -> Vec<Check> {
     let mut checks = Vec::new();
     let mut add = |name: String, trains, record: Record| checks.push(Check { name, record, trains });
-    for sizes @ [rows, depth, cols] in [[1, 1, 1], [7, 33, 17], [66, 64, 80], [9, 1301, 530], [905, 50, 401]] {
+    for sizes @ [rows, depth, cols] in
+        [[1, 1, 1], [7, 33, 17], [66, 64, 80], [9, 1301, 530], [905, 50, 401], [8200, 8, 8]]
+    {
         add(
             format!("linear {sizes:?}"),
             true,
@@ -181,7 +183,8 @@ pub fn all() -> Vec<Check> {
 }
 
 impl Check {
-    fn record(&self, with_loss: bool) -> (Graph, Vec<Vec<f32>>) {
+    /// With its inputs.
+    pub fn record(&self, with_loss: bool) -> (Graph, Vec<Vec<f32>>) {
         let mut inputs = Vec::new();
         let graph = Graph::record(|g| {
             let mut bench = Bench { g, inputs: Vec::new(), parameters: 0, rng: ChaCha8Rng::seed_from_u64(0) };

@@ -92,7 +92,7 @@ impl Engine {
             (Device::Cuda, kind) => {
                 let ready = cuda::System::get().and_then(|system| match kind {
                     EngineKind::Fused => system.check_fused(),
-                    EngineKind::Burn => system.toolkit.header_folders().map(drop),
+                    EngineKind::Burn => system.check_burn(),
                 });
                 ready.context("cannot use CUDA (pass --device cpu to do without it)")
             }
@@ -132,8 +132,10 @@ impl Engine {
             (EngineKind::Fused, Device::Cuda) => Ok(Box::new(GpuNetwork::<cuda::Cuda>::new(weights)?)),
             (EngineKind::Burn, Device::Cpu) => nwm_burn::on_cpu(weights),
             (EngineKind::Burn, Device::Cuda) => {
-                cuda::System::get()?.toolkit.show_headers_to_burn()?;
-                nwm_burn::on_cuda(weights, 0)
+                let cuda::System { card, toolkit } = cuda::System::get()?;
+                toolkit.show_headers_to_burn()?;
+                // TF32 came with the same generation as bf16.
+                nwm_burn::on_cuda(weights, card.has_bf16())
             }
             #[cfg(feature = "vulkan")]
             (_, Device::Vulkan) => Ok(Box::new(GpuNetwork::<crate::gpu::vulkan::Vulkan>::new(weights)?)),

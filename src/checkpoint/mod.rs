@@ -1,5 +1,6 @@
 //! A checkpoint folder: three safetensors files and `state.json`. `docs/formats.md` describes them.
 
+mod changes;
 mod shelf;
 mod source;
 
@@ -17,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::config::Config;
+pub use changes::Gravity;
 pub use shelf::{Shelf, step_name};
 pub use source::Source;
 

@@ -12,7 +12,7 @@ use super::{Checkpoint, EMA_FILE, MODEL_FILE, STATE_FILE, Shelf};
 const ADVICE: &str = "use an earlier checkpoint, or restore this one from a backup";
 
 pub struct Source {
-    file: PathBuf,
+    pub file: PathBuf,
     /// Unless the file stands alone.
     pub checkpoint: Option<Checkpoint>,
 }
@@ -28,6 +28,11 @@ impl Source {
         };
         let folder = file.parent().unwrap_or(&file);
         let ours = [EMA_FILE, MODEL_FILE].iter().any(|name| file.ends_with(name)) && folder.join(STATE_FILE).exists();
+        ensure!(
+            !path.is_dir() || ours || file.exists(),
+            "{} holds no checkpoint; name a run folder, one of the folders in its `checkpoints`, or a weights file",
+            path.display()
+        );
         let checkpoint = (ours || path.is_dir()).then(|| Checkpoint::open(folder)).transpose();
         let checkpoint =
             checkpoint.with_context(|| format!("{} holds no usable checkpoint ({ADVICE})", path.display()))?;
@@ -39,17 +44,7 @@ impl Source {
         Ok(Self { file, checkpoint })
     }
 
-    /// The number of heads shows in no tensor's shape, so the configs are compared.
-    pub fn check_fits(&self, model: &Cdit) -> Result<()> {
-        if let Some(checkpoint) = &self.checkpoint {
-            let (theirs, ours) = (checkpoint.config()?.model, model.architecture);
-            ensure!(theirs == ours, "{} holds {theirs:?}, but model is {ours:?}; make them agree", self.file.display());
-        }
-        Ok(())
-    }
-
     pub fn weights(&self, model: &Cdit) -> Result<Weights> {
-        self.check_fits(model)?;
         if let (Some(checkpoint), Some(name)) = (&self.checkpoint, self.file.file_name()) {
             checkpoint
                 .verify_file(&name.to_string_lossy())

@@ -1,6 +1,7 @@
 //! `nwm data`.
 
 use anyhow::{Result, ensure};
+use nwm_datasets::cache::Scrutiny;
 use nwm_datasets::check::Census;
 use nwm_datasets::split::Horizon;
 use nwm_datasets::synth::{self, World};
@@ -8,6 +9,7 @@ use serde_json::json;
 
 use crate::cli::{ConfigArgs, EncodeArgs, SynthArgs};
 use crate::config::Config;
+use crate::data::TrainingData;
 use crate::log::{grouped, to_stderr};
 use crate::{data, hub};
 
@@ -37,8 +39,11 @@ pub fn check(args: ConfigArgs) -> Result<()> {
 
 fn census_of(config: &Config) -> Result<Census> {
     let mut census = Census::default();
-    for dataset in config.datasets.values() {
+    ensure!(!config.datasets.is_empty(), "datasets is empty; add one");
+    for (name, dataset) in &config.datasets {
         data::generate(dataset)?;
+        let folder = &dataset.data_folder;
+        ensure!(folder.is_dir(), "datasets.{name}.data_folder, {}, is not a folder", folder.display());
         for split in dataset.train.iter().chain(&dataset.test) {
             census = census.merge(Census::of_split(&dataset.data_folder, split, &config.horizon(dataset)));
         }
@@ -47,22 +52,22 @@ fn census_of(config: &Config) -> Result<Census> {
 }
 
 pub fn encode(EncodeArgs { config: args, hardware }: EncodeArgs) -> Result<()> {
-    let mut config = Config::read(&args.config, &args.overrides.set)?;
+    let config = Config::read(&args.config, &args.overrides.set)?;
     let (engine, splits) = (hardware.engine(config.precision)?, data::training_splits(&config)?);
-    data::measure_spacings(&mut config, &splits)?;
     let frames: usize = splits.values().flat_map(|split| &split.trajectories).map(|it| it.poses.len()).sum();
     let mut tokenizer = hub::tokenizer(&config, engine)?;
     config.cdit(tokenizer.side, tokenizer.channels)?;
-    let (format, folder) = (tokenizer.format()?, config.cache_dir());
-    let (_, encoded) = data::training_set(&config, splits, (&mut tokenizer, &format), to_stderr)?;
+    let training = TrainingData::open(&config, splits, &tokenizer.format()?)?;
+    let (encoded, folder) = (training.encode(&mut tokenizer, Scrutiny::Checksums, to_stderr)?, config.cache_dir());
     let text =
         format!("{} holds all {} training frames; {} are new", folder.display(), grouped(frames), grouped(encoded));
     args.output.print(&json!({ "frames": frames, "encoded": encoded, "cache_dir": folder }), text)
 }
 
 pub fn synth(SynthArgs { folder, trajectories, frames, width, seed, output }: SynthArgs) -> Result<()> {
-    let empty = !folder.exists() || folder.read_dir().is_ok_and(|mut entries| entries.next().is_none());
-    ensure!(empty, "{} is already there; name a new folder", folder.display());
+    // An empty folder may be replaced, unless it is the working directory.
+    let empty = folder.file_name().is_some() && folder.read_dir().is_ok_and(|mut entries| entries.next().is_none());
+    ensure!(empty || !folder.exists(), "{} is already there; name a new folder", folder.display());
     World { trajectories, frames, width, seed }.write(&folder)?;
     let [data_folder, train, test] = [synth::FRAMES, synth::TRAIN, synth::TEST].map(|part| folder.join(part));
     let entry = json!({ "data_folder": data_folder, "train": train, "test": test });

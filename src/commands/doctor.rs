@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use nwm_kernels::gpu::cuda::{self, Card, Toolkit};
-use nwm_kernels::{Device, Engine, checks};
+use nwm_kernels::{Device, Engine, EngineKind, checks};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
@@ -69,7 +69,7 @@ pub fn doctor(DoctorArgs { parity, operations, hardware, output }: DoctorArgs) -
     }
     for &engine in &engines {
         let mut judge = |name: &str, outcome| judge(Subject::Name(name.into()), engine, outcome);
-        if operations && engine != Engine::PLAIN {
+        if operations && engine.kind() == EngineKind::Fused {
             checks::all().iter().try_for_each(|check| judge(&check.name, self_check::operation(check, engine)))?;
             judge("VAE encoder", self_check::vae(engine, false))?;
             judge("VAE decoder", self_check::vae(engine, true))?;
@@ -92,7 +92,7 @@ pub fn doctor(DoctorArgs { parity, operations, hardware, output }: DoctorArgs) -
 /// without a GPU, so that a login node can show what the others will find.
 fn parts() -> Vec<(&'static str, Result<String>)> {
     let (card, shown) = (Card::first(), |path: &Path| path.display().to_string());
-    let toolkit = Toolkit::find(card.as_ref().map_or(cuda::NEWEST_MAJOR, |card| card.cuda_major));
+    let toolkit = Toolkit::find(card.as_ref().map_or(cuda::NEWEST, |card| card.cuda));
     let mut parts = vec![("cpu", Device::Cpu.describe()), ("gpu", card.map(|card| card.to_string()))];
     match toolkit {
         Err(error) => parts.push(("nvrtc", Err(error))),
@@ -101,6 +101,10 @@ fn parts() -> Vec<(&'static str, Result<String>)> {
             ("cublasLt", toolkit.blas_path().map(shown)),
             ("headers", toolkit.header_folders().map(|all| Vec::from_iter(all.iter().map(|it| shown(it))).join(", "))),
         ]),
+    }
+    if let Ok(system) = cuda::System::get() {
+        let checks = [("fused", system.check_fused()), ("burn", system.check_burn())];
+        parts.extend(checks.map(|(engine, outcome)| (engine, outcome.map(|()| "has what it needs for CUDA".into()))));
     }
     parts
 }

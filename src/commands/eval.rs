@@ -3,12 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use nwm_datasets::{atomic, checksum};
 use nwm_eval::compare;
 use nwm_eval::metrics::{self, Scorer};
 use nwm_eval::quick::{PICTURES_FILE, Report};
 use serde_json::json;
 
-use crate::checkpoint::{Checkpoint, EMA_FILE, MODEL_FILE, Source, step_name};
+use crate::checkpoint::{Checkpoint, EMA_FILE, Gravity, MODEL_FILE, Source, step_name};
 use crate::cli::{CompareArgs, EvalArgs, Suite, WhichWeights};
 use crate::config::{Auto, Config, Override};
 use crate::{data, hub};
@@ -30,6 +31,8 @@ pub fn eval(args: EvalArgs) -> Result<()> {
     };
     if let Some(checkpoint) = &source.checkpoint {
         config.inherit_spacings(&checkpoint.config()?);
+        let advice = "A model is scored with the settings that it was trained with.";
+        checkpoint.changes(&config, &checkpoint.state.fingerprints, Gravity::Learning, advice)?;
     }
     let engine = args.hardware.engine(config.precision)?;
     let splits = data::test_splits(&config, &args.datasets)?;
@@ -44,9 +47,12 @@ pub fn eval(args: EvalArgs) -> Result<()> {
 
     let Suite::Quick = args.suite;
     let mut suite = data::quick_suite(&config, splits, tokenizer, engine)?;
-    let out = args.out.unwrap_or_else(|| default_folder(source.checkpoint.as_ref()).join("quick"));
-    let probe = std::fs::create_dir_all(&out).and_then(|()| tempfile::tempfile_in(&out));
-    probe.with_context(|| format!("cannot write to {} (choose another folder with --out)", out.display()))?;
+    // Other settings get another folder, so that one evaluation never replaces a different one.
+    let settings = checksum::of_bytes(json!([config.to_tree()?, args.datasets, source.file]).to_string().as_bytes());
+    let out = args
+        .out
+        .unwrap_or_else(|| default_folder(source.checkpoint.as_ref()).join(format!("quick-{}", &settings[..8])));
+    atomic::try_folder(&out).context("choose another folder with --out")?;
     let report = suite.run(model, weights, source.checkpoint.map(|checkpoint| checkpoint.state.progress.step))?;
     report.save(&out)?;
     args.output.print(&report, summary(&report, &out.join(PICTURES_FILE)))

@@ -13,7 +13,7 @@ action_stats: { min: [-2.5, -4], max: [5, 4] }
 num_workers: 2
 
 lr: 1e-4
-lr_schedule: { shape: constant, warmup_steps: 0, final_ratio: 0 }
+lr_schedule: { shape: constant, warmup_steps: 0, steps: ~, final_ratio: 0 }
 adamw: { betas: [0.9, 0.999], eps: 1e-8, weight_decay: 0 }
 grad_clip_val: 0
 ema: { decay: 0.9999, warmup: true }
@@ -22,7 +22,7 @@ seed: 0
 epochs: 300
 log_every: 100
 ckpt_every: 2000
-checkpoints: { keep_last: 3 }
+checkpoints: { keep_last: 3, keep_every: ~ }
 eval_every: 5000
-eval: { samples: 64, seed: 0, metrics: [perceptual, psnr] }
+eval: { samples: 64, seed: 0, sampler: ~, sampler_steps: ~, metrics: [perceptual, psnr] }
 eval_datasets: {}

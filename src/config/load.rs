@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf, absolute};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use nwm_datasets::{checksum, synth};
 use nwm_models::cdit::PRESETS;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::{Config, Override, TokenizerChoice};
 
+const DEFAULTS: &str = include_str!("defaults.yaml");
 pub const TEXT_KEYS: [&str; 9] = [
     "run_name",
     "results_dir",
@@ -38,8 +39,13 @@ impl Config {
         }
         // As upstream does, a config's key replaces the side file's whole.
         own.as_object().into_iter().flatten().for_each(|(key, value)| tree[key] = value.clone());
+        for (name, entry) in data.as_object().into_iter().flatten().filter(|(name, _)| *name != "action_stats") {
+            let usable = entry["metric_waypoint_spacing"].is_number() || tree["datasets"].get(name).is_none();
+            ensure!(usable, "config/data_config.yaml needs a number under {name}.metric_waypoint_spacing");
+        }
         let side = |name: &str| json!({ "metric_waypoint_spacing": data[name]["metric_waypoint_spacing"], "planning_prior": plan[name] });
-        Config::build(tree, overrides, side).with_context(|| format!("cannot use {}", path.display()))
+        let others = if Path::new("config").is_dir() { " with the side files in config/" } else { "" };
+        Config::build(tree, overrides, side).with_context(|| format!("cannot use {}{others}", path.display()))
     }
 
     /// From settings alone, such as a checkpoint's.
@@ -65,7 +71,7 @@ impl Config {
             *slot = value.clone();
             expand_preset(&mut given)?;
         }
-        let mut tree: Value = serde_saphyr::from_str(include_str!("defaults.yaml"))?;
+        let mut tree: Value = serde_saphyr::from_str(DEFAULTS)?;
         for group in ["datasets", "eval_datasets"] {
             for name in
                 given[group].as_object().into_iter().flatten().filter(|(_, it)| !it.is_null()).map(|(name, _)| name)
@@ -77,7 +83,7 @@ impl Config {
         }
         lay_over(&mut tree, given);
         accept_upstream_spellings(&mut tree);
-        let mut config: Config = serde_path_to_error::deserialize(tree).map_err(explain)?;
+        let mut config: Config = serde_path_to_error::deserialize(&tree).map_err(explain)?;
         config.validate()?;
         config.resolve_paths()?;
         Ok(config)
@@ -100,6 +106,9 @@ impl Config {
             paths.push(folder);
         }
         for path in paths {
+            if let (Ok(below), Some(home)) = (path.strip_prefix("~"), std::env::home_dir()) {
+                *path = home.join(below);
+            }
             *path = absolute(&path).context("a path is empty")?;
         }
         Ok(())
@@ -107,12 +116,16 @@ impl Config {
 }
 
 fn read_yaml(path: &Path) -> Result<Value> {
-    let read = || match serde_saphyr::from_reader(fs::File::open(path)?)? {
+    let read = || match serde_saphyr::from_reader(fs::File::open(path)?).map_err(for_users)? {
         tree @ Value::Object(_) => Ok(tree),
         Value::Null => Ok(json!({})),
         _ => bail!("it must hold `key: value` lines"),
     };
     read().with_context(|| format!("cannot read {}", path.display()))
+}
+
+fn for_users(error: serde_saphyr::Error) -> anyhow::Error {
+    anyhow!(error.render_with_formatter(&serde_saphyr::UserMessageFormatter))
 }
 
 fn side_file(name: &str) -> Result<Value> {
@@ -159,15 +172,34 @@ fn explain(error: serde_path_to_error::Error<serde_json::Error>) -> anyhow::Erro
     let mut quoted = message.split('`').skip(1).step_by(2);
     match quoted.next() {
         Some(key) if message.starts_with("unknown field") => {
-            let nearest = quoted.max_by(|a, b| strsim::jaro_winkler(key, a).total_cmp(&strsim::jaro_winkler(key, b)));
+            let likeness = |known: &str| strsim::jaro_winkler(key, known.rsplit('.').next().unwrap_or(known));
+            let known = grouped_keys().into_iter().chain(quoted.map(String::from));
+            let nearest = known.max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
             anyhow!("unknown key `{path}`; did you mean `{}`?", nearest.unwrap_or_default())
         }
         Some(key) if message.starts_with("missing field") => {
             anyhow!("the key `{}` is missing; add it", format!("{path}.{key}").trim_start_matches('.'))
         }
-        _ => anyhow!(
-            "{path}: {}",
-            message.replace("usize", "a whole number").replace("u64", "a whole number").replace("f64", "a number")
-        ),
+        _ if message.contains("expected struct") => {
+            let own = Vec::from_iter(grouped_keys().into_iter().filter(|key| key.starts_with(&format!("{path}."))));
+            let such_as = if own.is_empty() { String::new() } else { format!(": {}", own.join(", ")) };
+            anyhow!("{path} is not a single value, but has keys of its own{such_as}")
+        }
+        _ => {
+            let words = [
+                ("usize", "a whole number"),
+                ("u64", "a whole number"),
+                ("i32", "a whole number"),
+                ("f64", "a number"),
+            ];
+            anyhow!("{path}: {}", words.iter().fold(message, |message, (rust, plain)| message.replace(rust, plain)))
+        }
     }
+}
+
+/// The dotted keys of the defaults' groups, such as `adamw.eps`.
+fn grouped_keys() -> Vec<String> {
+    let defaults: Map<String, Value> = serde_saphyr::from_str(DEFAULTS).expect("the defaults are valid");
+    let groups = defaults.iter().filter_map(|(group, keys)| Some((group, keys.as_object()?)));
+    groups.flat_map(|(group, keys)| keys.keys().map(move |key| format!("{group}.{key}"))).collect()
 }

@@ -167,7 +167,8 @@ impl Config {
     }
 
     pub fn sampler(&self) -> Result<Sampler> {
-        Sampler::new(self.objective, self.eval.sampler, self.eval.sampler_steps).context("eval.sampler")
+        Sampler::new(self.objective, self.eval.sampler, self.eval.sampler_steps)
+            .context("check eval.sampler and eval.sampler_steps")
     }
 
     /// The model over latents of this side and depth.

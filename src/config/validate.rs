@@ -71,9 +71,14 @@ impl Config {
         positive("adamw.eps", self.adamw.eps)?;
         self.adamw.betas.iter().try_for_each(|&beta| within("adamw.betas", beta, 0.0..=0.999_999))?;
         within("adamw.weight_decay", self.adamw.weight_decay, 0.0..=100.0)?;
+        within("grad_clip_val", self.grad_clip_val, 0.0..=1e9)?;
         within("ema.decay", self.ema.decay, 0.0..=0.999_999)?;
         within("lr_schedule.final_ratio", self.lr_schedule.final_ratio, 0.0..=1.0)?;
         let schedule = &self.lr_schedule;
+        ensure!(
+            schedule.shape != Shape::Constant || schedule.steps.is_none(),
+            "lr_schedule.steps does nothing to a constant rate; set lr_schedule.shape to linear or cosine"
+        );
         ensure!(
             schedule.shape == Shape::Constant || schedule.steps > Some(schedule.warmup_steps),
             "a decaying schedule needs lr_schedule.steps, the step at which it ends, above lr_schedule.warmup_steps"

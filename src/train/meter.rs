@@ -36,14 +36,14 @@ impl Meter {
         result
     }
 
-    /// Fails once the run has diverged.
-    pub fn take(&mut self, reports: Vec<StepReport>) -> Result<()> {
+    /// Fails once the run has diverged, or if it ends while it may have.
+    pub fn take(&mut self, reports: Vec<StepReport>, last: bool) -> Result<()> {
         self.reports.extend(&reports);
         for report in reports {
             self.skipped_in_a_row = if report.gradient_norm.is_finite() { 0 } else { self.skipped_in_a_row + 1 };
         }
         ensure!(
-            self.skipped_in_a_row < MAX_SKIPPED,
+            self.skipped_in_a_row < MAX_SKIPPED && !(last && self.skipping()),
             Failure(format!(
                 "the last {} steps had gradients that are not finite; lower lr, or set grad_clip_val",
                 self.skipped_in_a_row
@@ -52,9 +52,9 @@ impl Meter {
         Ok(())
     }
 
-    /// Whether the last step's gradient was not finite. Such a state must not push good checkpoints out.
+    /// One skipped step is an accident. After two the weights are suspect, and must not push good checkpoints out.
     pub fn skipping(&self) -> bool {
-        self.skipped_in_a_row > 0
+        self.skipped_in_a_row > 1
     }
 
     pub fn log(&mut self, run: &Run, Progress { step, observations_seen }: Progress) {

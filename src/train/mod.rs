@@ -2,7 +2,7 @@
 
 pub mod batches;
 mod meter;
-mod resume;
+mod origin;
 mod run_folder;
 mod start;
 
@@ -10,12 +10,13 @@ use std::path::PathBuf;
 use std::thread::{self, Scope, ScopedJoinHandle};
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use nwm_datasets::prefetch::prefetch;
 use nwm_eval::quick::{QuickSuite, Report};
 use nwm_kernels::Buffer;
 use nwm_models::denoiser::Denoiser;
 
+use crate::Failure;
 use crate::checkpoint::{Fingerprints, Progress, Snapshot, step_name};
 use crate::config::Config;
 use batches::Batches;
@@ -55,6 +56,8 @@ impl Run {
         let load = |done| self.batches.at(position(done));
         let workers = config.num_workers.clamp(1, rayon::current_num_threads());
         let mut meter = Meter::new();
+        let (epochs, last) = (config.epochs, from.step + steps);
+        self.folder.say(&format!("Training from step {} to step {last} (at most {epochs} epochs)", from.step));
 
         thread::scope(|scope| {
             let mut saving = None;
@@ -66,10 +69,10 @@ impl Run {
                     learner.progress = Progress { step, observations_seen: position(done) };
                     meter.count(batch.samples);
 
-                    let last = done == steps;
+                    let last = step == last;
                     let [logs, saves] = [config.log_every, config.ckpt_every].map(|n| last || step.is_multiple_of(n));
                     if logs || saves {
-                        meter.take(learner.denoiser.network.reports()?)?;
+                        meter.take(learner.denoiser.network.reports()?, last)?;
                     }
                     if logs {
                         meter.log(self, learner.progress);
@@ -131,7 +134,8 @@ impl Run {
 
     fn evaluate(&self, Learner { denoiser, progress, suite }: &mut Learner) -> Result<Option<(Report, PathBuf)>> {
         let (Some(suite), step, started) = (suite, progress.step, Instant::now()) else { return Ok(None) };
-        let report = suite.run(denoiser.model, denoiser.network.read(Buffer::Ema)?, Some(step))?;
+        let report = suite.run(denoiser.model, denoiser.network.read(Buffer::Ema)?, Some(step));
+        let report = report.context(Failure(format!("the evaluation of step {step} failed")))?;
         let folder = self.folder.evaluations().join(step_name(step));
         report.save(&folder)?;
         let metric = self.config.eval.metrics[0];

@@ -4,7 +4,7 @@ use std::fs::{self, File, TryLockError};
 use std::io::Write;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use nwm_datasets::atomic;
 use serde_json::Value;
 
@@ -13,6 +13,8 @@ use crate::config::Config;
 use crate::log;
 
 const METRICS_FILE: &str = "metrics.jsonl";
+const CONFIG_FILE: &str = "config.yaml";
+const CONFIG_HEADING: &str = "# Every setting of this run. nwm writes this file anew at each start.\n";
 
 pub struct RunFolder {
     path: PathBuf,
@@ -33,30 +35,40 @@ impl RunFolder {
         if let Err(TryLockError::WouldBlock) = log.try_lock() {
             bail!("another run is writing to {}; stop it, or choose another run_name", path.display());
         }
-        Ok(Self { shelf: Shelf::of_run(&path), path, log })
+        let (config, shelf) = (path.join(CONFIG_FILE), Shelf::of_run(&path));
+        ensure!(
+            fs::read(&config).ok().is_none_or(|text| text.starts_with(CONFIG_HEADING.as_bytes())),
+            "the run would overwrite {}, which nwm did not write; move that file, or choose another run_name",
+            config.display()
+        );
+        atomic::try_folder(&shelf.folder)?;
+        Ok(Self { path, shelf, log })
     }
 
     pub fn evaluations(&self) -> PathBuf {
         self.path.join("eval")
     }
 
-    /// Records the settings, and forgets the metrics of steps that will be taken again.
+    pub fn try_evaluations(&self) -> Result<()> {
+        atomic::try_folder(&self.evaluations())
+    }
+
+    /// Records the settings, and sets aside the metrics of steps that will be taken again.
     pub fn begin(&self, config: &Config, step: u64) -> Result<()> {
-        atomic::write_file(&self.path.join("config.yaml"), serde_saphyr::to_string(&config.to_tree()?)?.as_bytes())?;
+        let settings = CONFIG_HEADING.to_owned() + &serde_saphyr::to_string(&config.to_tree()?)?;
+        atomic::write_file(&self.path.join(CONFIG_FILE), settings.as_bytes())?;
         let path = self.path.join(METRICS_FILE);
-        let earlier = if path.exists() {
-            fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?
-        } else {
-            Vec::new()
-        };
-        let done = |line: &&[u8]| {
-            line.ends_with(b"\n")
-                && serde_json::from_slice::<Value>(line).is_ok_and(|it| it["step"].as_u64() <= Some(step))
-        };
-        atomic::write_file(
-            &path,
-            &Vec::from_iter(earlier.split_inclusive(|&byte| byte == b'\n').filter(done)).concat(),
-        )?;
+        let earlier = path
+            .exists()
+            .then(|| fs::read(&path))
+            .transpose()
+            .with_context(|| format!("cannot read {}", path.display()))?;
+        let lines = earlier.iter().flat_map(|bytes| bytes.split(|&byte| byte == b'\n'));
+        // A kill may have left half a line.
+        let (kept, abandoned): (Vec<Value>, _) =
+            lines.flat_map(serde_json::from_slice).partition(|line: &Value| line["step"].as_u64() <= Some(step));
+        abandoned.iter().for_each(|line| self.append("metrics.abandoned.jsonl", line));
+        atomic::write_file(&path, String::from_iter(kept.iter().map(|line| format!("{line}\n"))).as_bytes())?;
         self.shelf.tidy()
     }
 
@@ -68,9 +80,13 @@ impl RunFolder {
     }
 
     pub fn record(&self, metrics: &Value) {
-        let file = File::options().create(true).append(true).open(self.path.join(METRICS_FILE));
+        self.append(METRICS_FILE, metrics);
+    }
+
+    fn append(&self, name: &str, metrics: &Value) {
+        let file = File::options().create(true).append(true).open(self.path.join(name));
         if let Err(error) = file.and_then(|mut file| file.write_all(format!("{metrics}\n").as_bytes())) {
-            self.say(&format!("Warning: cannot write {METRICS_FILE}: {error}"));
+            self.say(&format!("Warning: cannot write {name}: {error}"));
         }
     }
 }

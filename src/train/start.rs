@@ -1,16 +1,17 @@
 //! Everything before step 1. Whatever a later step needs is opened and tried here, cheapest first.
 
-use anyhow::{Context, Result, ensure};
-use nwm_kernels::{Buffer, Engine, Weights};
-use nwm_models::cdit::Cdit;
-use nwm_models::denoiser::Denoiser;
-use nwm_models::init::initial_weights;
+use std::collections::HashSet;
+
+use anyhow::{Context, Result};
+use nwm_datasets::cache::Scrutiny;
+use nwm_kernels::{Buffer, Engine};
 
 use super::batches::{Batches, Recipe};
-use super::{Learner, Run, RunFolder, resume};
-use crate::checkpoint::{Checkpoint, EMA_FILE, Fingerprints, MODEL_FILE, Progress, Source};
+use super::origin::Origin;
+use super::{Learner, Run, RunFolder};
+use crate::checkpoint::Fingerprints;
 use crate::config::Config;
-use crate::data::{self, Splits};
+use crate::data::{self, Splits, TrainingData};
 use crate::log::grouped;
 use crate::{hub, memory};
 
@@ -18,50 +19,39 @@ use crate::{hub, memory};
 const SNAPSHOT_COPIES: usize = 4;
 
 pub fn start(mut config: Config, engine: Engine, allow_changes: bool) -> Result<(Run, Learner)> {
-    let training = data::training_splits(&config)?;
+    let splits = data::training_splits(&config)?;
     let testing = if config.eval_every > 0 { data::test_splits(&config, &[])? } else { Splits::new() };
     let mut tokenizer = hub::tokenizer(&config, engine)?;
     let (model, format) = (config.cdit(tokenizer.side, tokenizer.channels)?, tokenizer.format()?);
     memory::check(&model, Recipe::new(&config, model).shape, engine, SNAPSHOT_COPIES)?;
-    let datasets = training.iter().map(|(name, split)| (name.clone(), split.fingerprint())).collect();
-    let fingerprints = Fingerprints { tokenizer: format.identity.clone(), datasets };
+    let training = TrainingData::open(&config, splits, &format)?;
+    let fingerprints = Fingerprints { tokenizer: format.identity, datasets: training.fingerprints() };
 
     let folder = RunFolder::lock(config.run_folder())?;
     let found = folder.shelf.newest_whole()?;
-    if let Some(checkpoint) = &found.checkpoint {
-        resume::inherit(&mut config, &checkpoint.config()?);
-    }
+    let origin = Origin::choose(found.checkpoint, &config, &folder.shelf)?;
+    origin.bequeath(&mut config)?;
     config.global_batch_size = Some(config.global_batch_size());
-    data::measure_spacings(&mut config, &training)?;
+    data::measure_spacings(&mut config, &training.splits)?;
     data::measure_spacings(&mut config, &testing)?;
-    let (mut denoiser, progress) = match &found.checkpoint {
-        Some(checkpoint) => {
-            let changes = resume::compare(checkpoint, &config, &fingerprints, allow_changes)?;
-            changes.iter().for_each(|change| folder.say(&format!("Changed {change}")));
-            restore(checkpoint, model, engine, &folder)?
-        }
-        None => begin(&config, model, engine, &folder)?,
-    };
+    origin.compare(&config, &fingerprints, allow_changes)?.iter().for_each(|line| folder.say(line));
 
     folder.say(&format!("Using the {engine} ({})", engine.device().describe()?));
     folder.say(&format!("CDiT Parameters: {}", grouped(model.layout().count())));
-    for (role, splits) in [("train", &training), ("test", &testing)] {
-        splits.iter().for_each(|(name, split)| folder.say(&data::describe(&config, name, role, split)));
-    }
-    if testing.is_empty() && config.eval_every > 0 {
-        folder.say("Warning: no dataset has a `test` split, so there will be no evaluation");
-    }
-    // Both come before the encoding, which may take hours.
+    describe_data(&config, &training.splits, &testing).iter().for_each(|line| folder.say(line));
+    let (mut denoiser, progress) = origin.load(model, config.seed, engine)?;
     let recipe = Recipe::new(&config, model);
     denoiser.reserve(recipe.shape)?;
     let suite = (!testing.is_empty()).then(|| {
+        folder.try_evaluations()?;
         let mut suite = data::quick_suite(&config, testing, hub::tokenizer(&config, engine)?, engine)?;
         suite.rehearse(model, denoiser.network.read(Buffer::Ema)?).context("evaluation would fail").map(|()| suite)
     });
     let suite = suite.transpose()?;
-    let (set, _) = data::training_set(&config, training, (&mut tokenizer, &format), |line| folder.say(line))?;
-    folder.say(&format!("Dataset contains {} images", grouped(set.observations())));
 
+    training.encode(&mut tokenizer, Scrutiny::Size, |line| folder.say(line))?;
+    let set = training.into_set(&config);
+    folder.say(&format!("Dataset contains {} images", grouped(set.observations())));
     for (damaged, error) in found.damaged {
         let kept = folder.shelf.set_aside(&damaged)?;
         folder.say(&format!("Warning: {error:#}. It is kept as {}; the checkpoint before it is used.", kept.display()));
@@ -71,32 +61,29 @@ pub fn start(mut config: Config, engine: Engine, allow_changes: bool) -> Result<
     Ok((Run { config, folder, batches, fingerprints }, Learner { denoiser, progress, suite }))
 }
 
-fn restore(checkpoint: &Checkpoint, model: Cdit, engine: Engine, folder: &RunFolder) -> Result<(Denoiser, Progress)> {
-    let layout = model.layout();
-    let mut denoiser = Denoiser::new(model, engine, Weights::zeroed(&layout)?)?;
-    checkpoint.restore(&layout, &mut *denoiser.network)?;
-    folder.say(&format!("Resuming from {}", checkpoint.folder.display()));
-    Ok((denoiser, checkpoint.state.progress))
-}
-
-/// For a run that has no checkpoint of its own.
-fn begin(config: &Config, model: Cdit, engine: Engine, folder: &RunFolder) -> Result<(Denoiser, Progress)> {
-    let upstream = folder.shelf.folder.join("latest.pth.tar");
-    ensure!(!upstream.exists(), "this release cannot resume {}; choose another run_name", upstream.display());
-    let weights = match (&config.init_from, &config.from_checkpoint) {
-        (None, None) => initial_weights(&model, config.seed)?,
-        (Some(path), None) => {
-            folder.say(&format!("Fine-tuning {}", path.display()));
-            Source::find(path, EMA_FILE).and_then(|source| source.weights(&model)).context("init_from")?
+fn describe_data(config: &Config, training: &Splits, testing: &Splits) -> Vec<String> {
+    let mut lines = Vec::new();
+    for (role, splits) in [("train", training), ("test", testing)] {
+        for (name, split) in splits {
+            let [observations, usable, skipped] =
+                [split.observations(), split.trajectories.len(), split.too_short].map(grouped);
+            let spacing = config.datasets[name].metric_waypoint_spacing.unwrap_or_default();
+            lines.push(format!(
+                "{name} ({role}): {observations} observations in {usable} trajectories, {skipped} skipped as too short; spacing {spacing:.3} m"
+            ));
         }
-        (None, Some(path)) => {
-            let source = Source::find(path, MODEL_FILE).context("from_checkpoint")?;
-            source.check_fits(&model)?;
-            let checkpoint =
-                source.checkpoint.context("from_checkpoint needs a checkpoint folder; init_from takes bare weights")?;
-            return checkpoint.verify().and_then(|()| restore(&checkpoint, model, engine, folder));
-        }
-        (Some(_), Some(_)) => anyhow::bail!("init_from and from_checkpoint are both set; keep one"),
+    }
+    let folders = |splits: &Splits| {
+        HashSet::<_>::from_iter(splits.values().flat_map(|it| &it.trajectories).map(|it| it.folder.clone()))
     };
-    Ok((Denoiser::new(model, engine, weights)?, Progress::default()))
+    let shared = folders(training).intersection(&folders(testing)).count();
+    if shared > 0 {
+        lines.push(format!(
+            "Warning: {shared} test trajectories are also trained on, so the scores will flatter the model"
+        ));
+    }
+    if testing.is_empty() && config.eval_every > 0 {
+        lines.push("Warning: no dataset has a `test` split, so there will be no evaluation".into());
+    }
+    lines
 }

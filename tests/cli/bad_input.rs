@@ -11,6 +11,10 @@ fn bad_settings_are_named_before_anything_is_written() {
     for (setting, words) in [
         ("batch_sise=2", &["batch_sise", "did you mean `batch_size`"][..]),
         ("datasets.room.goal_per_obs=2", &["datasets.room.goal_per_obs", "`goals_per_obs`"]),
+        ("weight_decay=0.1", &["`adamw.weight_decay`"]),
+        ("ema=0.9", &["ema.decay"]),
+        ("grad_clip_val=-1", &["grad_clip_val"]),
+        ("lr_schedule.steps=9", &["lr_schedule.shape"]),
         ("model=CDiT-M/2", &["CDiT-M/2", "CDiT-XL/2"]),
         ("model.heads=5", &["model.width", "model.heads"]),
         ("image_size=10", &["image_size", "multiple of 4"]),
@@ -42,7 +46,7 @@ fn bad_settings_are_named_before_anything_is_written() {
     lab.fails("train absent.yaml", 2, &["absent.yaml"]);
     lab.fails("train config.yaml --device cuda", 2, &["CUDA", "--device cpu"]);
     lab.fails("eval absent", 2, &["absent"]);
-    lab.fails("eval room", 2, &["room", "no usable checkpoint"]);
+    lab.fails("eval room", 2, &["room", "holds no checkpoint"]);
     assert!(!lab.path("out").exists());
 }
 
@@ -77,11 +81,20 @@ fn damaged_data_is_named_before_step_1() {
 
 #[test]
 fn a_missing_vae_says_how_to_get_it() {
-    let lab = Lab::new();
-    for line in ["fetch", "train"].map(|command| format!("{command} config.yaml --set tokenizer=sd-vae")) {
-        let output =
-            lab.command(&line).env("HF_HUB_CACHE", lab.path("hub")).env("HF_HUB_OFFLINE", "1").output().unwrap();
-        assert_eq!(output.status.code(), Some(1));
-        assert!(String::from_utf8_lossy(&output.stderr).contains("nwm fetch"));
+    let mut lab = Lab::new();
+    lab.environment.extend([("HF_HUB_CACHE", lab.path("hub").into()), ("HF_HUB_OFFLINE", "1".into())]);
+    for command in ["fetch", "train"] {
+        lab.fails(&format!("{command} config.yaml --set tokenizer=sd-vae"), 1, &["nwm fetch"]);
+    }
+}
+
+#[test]
+fn a_run_folder_that_would_fail_later_or_lose_a_file_is_refused() {
+    for file in ["out/run/checkpoints", "out/run/eval", "out/run/config.yaml"] {
+        let lab = Lab::new();
+        lab.write(file, "mine");
+        lab.fails("train config.yaml", 2, &[file]);
+        assert_eq!(lab.text(file), "mine");
+        assert!(!lab.path("out/run/metrics.jsonl").exists());
     }
 }

@@ -43,8 +43,8 @@ fn a_flipped_bit_is_never_trained_on() {
         let middle = bytes.len() / 2;
         bytes[middle] ^= 1;
     });
-    lab.fails("train config.yaml --max-steps 20", 2, &[file, "delete"]);
-    std::fs::remove_file(lab.path(file)).unwrap();
+    lab.fails("train config.yaml --max-steps 20", 2, &[file, "nwm data encode"]);
+    assert_eq!(encoded(&lab, ""), 12);
     lab.run("train config.yaml --max-steps 20");
     lab.run("train config.yaml --max-steps 20 --set run_name=calm");
     assert!(lab.state("run") == lab.state("calm"));

@@ -53,13 +53,15 @@ fn a_changed_setting_is_refused_and_nothing_is_touched() {
 }
 
 #[test]
-fn a_moved_dataset_and_the_resolved_config_both_resume() {
+fn a_moved_dataset_resumes_and_a_changed_one_does_not() {
     let lab = Lab::new();
     lab.run("train config.yaml --max-steps 1");
     lab.run("train out/run/config.yaml --max-steps 2");
     std::fs::rename(lab.path("room/frames"), lab.path("moved")).unwrap();
     lab.run("train config.yaml --max-steps 3 --set datasets.room.data_folder=moved");
     assert_eq!(lab.metric("run", "step"), [1.0, 2.0, 3.0]);
+    lab.write("moved/walk_00000/0.jpg", lab.read("moved/walk_00003/9.jpg"));
+    lab.fails("train config.yaml --set datasets.room.data_folder=moved", 2, &["datasets.room.train"]);
 }
 
 #[test]
@@ -73,6 +75,7 @@ fn a_damaged_checkpoint_is_kept_and_the_one_before_is_used() {
     assert!(lab.state("run") == whole);
     assert_eq!(lab.list("out/run/checkpoints"), ["0000002", "0000004", "0000004.damaged-1", "latest"]);
     assert_eq!(lab.metric("run", "step"), [1.0, 2.0, 3.0, 4.0]);
+    assert_eq!(lab.text("out/run/metrics.abandoned.jsonl").lines().count(), 2);
 }
 
 #[test]
@@ -100,6 +103,11 @@ fn from_checkpoint_continues_and_init_from_starts_afresh() {
     lab.run("train config.yaml --max-steps 40 --ckpt-every 30");
     lab.run("train config.yaml --max-steps 40 --set run_name=on --set from_checkpoint=out/run/checkpoints/0000030");
     assert!(lab.state("on") == lab.state("run"));
+    lab.fails(
+        "train config.yaml --set run_name=odd --set from_checkpoint=out/run --set objective=flow",
+        2,
+        &["objective"],
+    );
     lab.run("train config.yaml --max-steps 1 --set run_name=tuned --set init_from=out/run");
     assert_eq!(lab.metric("tuned", "step"), [1.0]);
     assert!(lab.metric("tuned", "loss")[0] < 0.95 * lab.metric("run", "loss")[0]);

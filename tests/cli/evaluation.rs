@@ -14,7 +14,12 @@ fn eval_repeats_the_runs_own_evaluation_however_the_checkpoint_is_named() {
     }
     assert_eq!([&during["step"], &during["samples"]], [5, 3]);
     assert!(number(&during["baselines"]["copy_last"]["perceptual"]) > 0.0);
-    assert_eq!(image::open(lab.path("out/run/eval/0000005/quick/pictures.png")).unwrap().width(), 3 * 128 + 8);
+    let saved = lab.list("out/run/eval/0000005").into_iter().find(|name| name.starts_with("quick-")).unwrap();
+    assert_eq!(
+        image::open(lab.path(&format!("out/run/eval/0000005/{saved}/pictures.png"))).unwrap().width(),
+        3 * 128 + 8
+    );
+    lab.fails("eval out/run --config config.yaml --set objective=flow", 2, &["objective: was \"epsilon\""]);
 
     lab.write("bare.safetensors", lab.read("out/run/checkpoints/latest/ema.safetensors"));
     lab.fails("eval bare.safetensors", 2, &["--config"]);

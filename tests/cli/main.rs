@@ -7,6 +7,8 @@ mod config;
 mod data;
 mod engines;
 mod evaluation;
+mod gpu_programs;
+mod gpu_runs;
 mod references;
 mod support;
 mod training;

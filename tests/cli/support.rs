@@ -1,5 +1,6 @@
 //! A folder with a tiny dataset and a config, and ways to run `nwm` in it.
 
+use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -40,6 +41,10 @@ pub fn test_data(path: &str) -> PathBuf {
     Path::new(&std::env::var_os("NWM_TEST_DATA").unwrap()).canonicalize().unwrap().join(path)
 }
 
+pub fn cuda_wheels(major: u32) -> PathBuf {
+    Path::new(&std::env::var_os("NWM_TEST_CUDA").unwrap()).join(major.to_string())
+}
+
 pub fn python() -> Command {
     let mut command = Command::new(std::env::var_os("NWM_TEST_PYTHON").unwrap());
     command.arg("-B").env("PYTHONPATH", in_project("reference"));
@@ -58,18 +63,22 @@ pub fn number(value: &Value) -> f64 {
     value.as_f64().unwrap_or_else(|| panic!("{value} is not a number"))
 }
 
-pub struct Lab(TempDir);
+pub struct Lab {
+    folder: TempDir,
+    /// For every command. At first it hides the GPU, if there is one.
+    pub environment: Vec<(&'static str, OsString)>,
+}
 
 impl Lab {
     pub fn new() -> Lab {
-        let lab = Lab(TempDir::new().unwrap());
+        let lab = Lab { folder: TempDir::new().unwrap(), environment: vec![("CUDA_VISIBLE_DEVICES", "".into())] };
         World { trajectories: 5, frames: 12, width: 16, seed: 0 }.write(&lab.path("room")).unwrap();
         lab.write("config.yaml", CONFIG);
         lab
     }
 
     pub fn path(&self, path: &str) -> PathBuf {
-        self.0.path().join(path)
+        self.folder.path().join(path)
     }
 
     pub fn read(&self, path: &str) -> Vec<u8> {
@@ -102,10 +111,10 @@ impl Lab {
         names
     }
 
-    /// Arguments are split at spaces. A GPU, if there is one, is hidden.
+    /// Arguments are split at spaces.
     pub fn command(&self, line: &str) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_nwm"));
-        command.args(line.split_whitespace()).current_dir(self.0.path()).env("CUDA_VISIBLE_DEVICES", "");
+        command.args(line.split_whitespace()).current_dir(self.folder.path()).envs(self.environment.clone());
         command
     }
 

@@ -102,4 +102,7 @@ fn a_diverged_run_stops_and_saves_nothing_bad() {
     let lab = Lab::new();
     lab.fails("train config.yaml --set lr=1e30 --ckpt-every 10", 1, &["not finite", "lower lr"]);
     assert!(lab.list("out/run/checkpoints").is_empty());
+    lab.run("train config.yaml --max-steps 2");
+    lab.fails("train config.yaml --max-steps 8 --set lr=1e30 --allow-changes", 1, &["not finite"]);
+    assert_eq!(lab.list("out/run/checkpoints"), ["0000002", "latest"]);
 }

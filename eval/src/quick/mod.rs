@@ -123,7 +123,10 @@ impl QuickSuite {
         let (mut streams, len) = (batch.map(stream).collect::<Vec<_>>(), denoiser.model.latent_len());
         let noise = || streams.iter_mut().flat_map(|rng| draws::normal(rng, len).repeat(2)).collect();
         let latents = denoiser.sample(self.settings.sampler, &conditions, noise)?;
-        ensure!(latents.iter().all(|value| value.is_finite()), "the model's predictions are not finite");
+        ensure!(
+            latents.iter().all(|value| value.is_finite()),
+            "the model's predictions are not finite; it has diverged, so use an earlier checkpoint"
+        );
         self.scorer.describe(self.tokenizer.decode(&latents)?)
     }
 }

@@ -5,6 +5,7 @@
 
 mod network;
 mod ops;
+mod products;
 
 use anyhow::Result;
 use burn_cuda::{Cuda, CudaDevice};
@@ -12,12 +13,14 @@ use burn_flex::Flex;
 use nwm_graph::{Network, Weights};
 
 use network::BurnNetwork;
+use products::Products;
 
 pub fn on_cpu(weights: Weights) -> Result<Box<dyn Network>> {
-    Ok(Box::new(BurnNetwork::<Flex>::new(weights, Default::default())?))
+    Ok(Box::new(BurnNetwork::<Flex>::new(weights, Default::default(), Products::Exact)?))
 }
 
-/// The caller has made sure that the CUDA libraries load.
-pub fn on_cuda(weights: Weights, ordinal: usize) -> Result<Box<dyn Network>> {
-    Ok(Box::new(BurnNetwork::<Cuda>::new(weights, CudaDevice::new(ordinal))?))
+/// On the first visible GPU. The caller has made sure that the CUDA libraries load.
+pub fn on_cuda(weights: Weights, has_tf32: bool) -> Result<Box<dyn Network>> {
+    let products = if has_tf32 { Products::Tf32 } else { Products::Exact };
+    Ok(Box::new(BurnNetwork::<Cuda>::new(weights, CudaDevice::new(0), products)?))
 }

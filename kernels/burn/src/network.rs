@@ -10,11 +10,13 @@ use burn_tensor::{Tensor, TensorData};
 use nwm_graph::{Buffer, EngineFailure, Graph, Layout, Network, Op, StepReport, Update, Weights};
 
 use crate::ops::{Matrix, apply, window};
+use crate::products::Products;
 
 type Tensors<B> = Vec<Tensor<B, 1>>;
 
 pub struct BurnNetwork<B: Backend> {
     device: B::Device,
+    products: Products,
     layout: Arc<Layout>,
     /// Indexed by [`Buffer`]; all but the weights appear when first used.
     buffers: [Option<Tensors<B>>; 5],
@@ -24,9 +26,10 @@ pub struct BurnNetwork<B: Backend> {
 }
 
 impl<B: Backend> BurnNetwork<B> {
-    pub fn new(weights: Weights, device: B::Device) -> Result<Self> {
+    pub fn new(weights: Weights, device: B::Device, products: Products) -> Result<Self> {
         let layout = weights.layout().clone();
-        let mut network = Self { device, layout, buffers: Default::default(), loss: None, reports: Vec::new() };
+        let mut network =
+            Self { device, products, layout, buffers: Default::default(), loss: None, reports: Vec::new() };
         network.write(Buffer::Weights, weights)?;
         Ok(network)
     }
@@ -51,7 +54,7 @@ impl<B: Backend> BurnNetwork<B> {
             results.push(Some(match &node.op {
                 Op::Input(n) => Tensor::from_data(TensorData::new(inputs[*n].to_vec(), shape), &self.device),
                 Op::Parameter { name, shape: full } => weights[self.layout.position(name, full)].clone().reshape(shape),
-                op => apply(op, |value| window(&results, value)),
+                op => apply(op, self.products, |value| window(&results, value)),
             }));
             for operand in node.op.operands() {
                 results[operand.node].take_if(|_| last_use[operand.node] == node.value.node);

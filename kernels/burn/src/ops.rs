@@ -10,6 +10,8 @@ use burn_tensor::module::conv2d;
 use burn_tensor::ops::ConvOptions;
 use nwm_graph::*;
 
+use crate::products::Products;
+
 pub type Matrix<B> = Tensor<Autodiff<B>, 2>;
 
 /// The part of an earlier result that `value` names.
@@ -21,10 +23,10 @@ pub fn window<B: Backend>(results: &[Option<Matrix<B>>], value: Value) -> Matrix
     whole.slice([value.row..value.row + value.rows, value.col..value.col + value.cols])
 }
 
-pub fn apply<B: Backend>(op: &Op, get: impl Fn(Value) -> Matrix<B>) -> Matrix<B> {
+pub fn apply<B: Backend>(op: &Op, products: Products, get: impl Fn(Value) -> Matrix<B>) -> Matrix<B> {
     match *op {
         Op::Input(_) | Op::Parameter { .. } => unreachable!("the network supplies these"),
-        Op::Linear { x, weight, bias } => get(x).matmul(get(weight).transpose()) + get(bias),
+        Op::Linear { x, weight, bias } => products.multiply(get(x), get(weight).transpose()) + get(bias),
         Op::Activate { x, activation: Activation::Silu } => get(x) * sigmoid(get(x)),
         Op::Activate { x, activation: Activation::GeluTanh } => get(x) * approximate_cdf(get(x)),
         Op::Activate { x, activation: Activation::Gelu } => gelu(get(x)),
@@ -34,7 +36,7 @@ pub fn apply<B: Backend>(op: &Op, get: impl Fn(Value) -> Matrix<B>) -> Matrix<B>
         }
         Op::Join(ref parts) => Tensor::cat(parts.iter().map(|&part| get(part)).collect(), 1),
         Op::Norm(op) => norm(op.map(get)),
-        Op::Attention(op) => attention(op.map(get)),
+        Op::Attention(op) => attention(op.map(get), products),
         Op::Convolution { x, weight, bias, window } => {
             Tensor::from_inner(convolution(get(x).inner(), get(weight).inner(), get(bias).inner(), window))
         }
@@ -69,7 +71,7 @@ fn norm<B: Backend>(Norm { x, pick, shift, scale, base, tokens }: Norm<Tensor<B,
     (normal * runs(scale + base, samples) + runs(shift, samples)).flatten(0, 1)
 }
 
-fn attention<B: Backend>(op: Attention<Tensor<B, 2>>) -> Tensor<B, 2> {
+fn attention<B: Backend>(op: Attention<Tensor<B, 2>>, products: Products) -> Tensor<B, 2> {
     let Attention { queries, keys, values, extra, samples, heads } = op;
     let [rows, width] = queries.dims();
     let by_head = |x: Tensor<B, 2>, extra: Option<Tensor<B, 2>>| {
@@ -79,9 +81,9 @@ fn attention<B: Backend>(op: Attention<Tensor<B, 2>>) -> Tensor<B, 2> {
         tokens.reshape([samples, count, heads, width / heads]).swap_dims(1, 2)
     };
     let (extra_key, extra_value) = extra.map(|[key, value]| (key, value)).unzip();
-    let scores = by_head(queries, None).matmul(by_head(keys, extra_key).swap_dims(2, 3));
+    let scores = products.multiply(by_head(queries, None), by_head(keys, extra_key).swap_dims(2, 3));
     let weights = softmax(scores / ((width / heads) as f32).sqrt(), 3);
-    weights.matmul(by_head(values, extra_value)).swap_dims(1, 2).reshape([rows, width])
+    products.multiply(weights, by_head(values, extra_value)).swap_dims(1, 2).reshape([rows, width])
 }
 
 fn convolution<B: Backend>(x: Tensor<B, 2>, weight: Tensor<B, 2>, bias: Tensor<B, 2>, window: Window) -> Tensor<B, 2> {

@@ -6,7 +6,7 @@ use anyhow::Result;
 
 use super::gemm::Product;
 use super::kernel::Kernel;
-use super::program::Space;
+use super::program::{Launch, Space};
 
 /// Work is queued, and done in order. Only `download` and `wait` wait for it.
 pub trait Backend: Send + Sized + 'static {
@@ -37,12 +37,7 @@ pub trait Backend: Send + Sized + 'static {
     /// Must come before their launches.
     fn compile(&mut self, kernels: Vec<&Kernel>) -> Result<()>;
 
-    fn launch<'m>(
-        &mut self,
-        kernel: &Kernel,
-        addresses: &[(Space, usize)],
-        memory: impl Fn(Space) -> &'m Self::Memory,
-    ) -> Result<()>;
+    fn launch<'m>(&mut self, launch: &Launch, memory: impl Fn(Space) -> &'m Self::Memory) -> Result<()>;
 
     fn multiply<'m>(&mut self, product: &Product, memory: impl Fn(Space) -> &'m Self::Memory) -> Result<()>;
 

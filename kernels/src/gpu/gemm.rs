@@ -1,6 +1,7 @@
 //! A row-major product restated in the column-major terms of cuBLASLt.
 
-use super::program::Operand;
+use super::kernel::Op;
+use super::program::{Launch, Operand};
 use crate::Precision;
 use crate::plan::{Factor, Target};
 
@@ -44,6 +45,12 @@ impl Product {
     /// A, B and D. Read column by column, a row-major matrix is its own transpose, so `D = right · leftᵀ`.
     pub fn matrices(&self) -> [Operand; 3] {
         [self.right.stored, self.left.stored, self.out.to]
+    }
+
+    /// As a plain kernel, for where cuBLASLt is missing or has no algorithm.
+    pub(super) fn plain(&self) -> Launch {
+        let [a, b, d] = self.matrices();
+        Launch::new(Op::Product(self.gemm()), &[a, b, self.bias.unwrap_or(a), d])
     }
 
     pub fn gemm(&self) -> Gemm {

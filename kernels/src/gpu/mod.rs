@@ -16,4 +16,4 @@ pub(crate) mod vulkan;
 pub use gemm::{Gemm, MatrixLayout, Product};
 pub use kernel::Kernel;
 pub(crate) use network::GpuNetwork;
-pub use program::{Action, Call, Operand, Program, Space};
+pub use program::{Action, Call, Launch, Operand, Program, Space};

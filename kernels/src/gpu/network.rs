@@ -89,7 +89,7 @@ impl<B: Backend> GpuNetwork<B> {
         for call in &program.calls {
             let make = || {
                 match &call.action {
-                    Action::Launch(kernel, addresses) => backend.launch(kernel, addresses, memory)?,
+                    Action::Launch(launch) => backend.launch(launch, memory)?,
                     Action::Multiply(product) => backend.multiply(product, memory)?,
                 }
                 if one_by_one { backend.wait() } else { Ok(()) }

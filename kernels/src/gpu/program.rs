@@ -66,17 +66,22 @@ impl Operand {
     }
 }
 
-pub enum Action {
-    /// With an address for each of the kernel's matrices.
-    Launch(Kernel, Vec<(Space, usize)>),
-    Multiply(Product),
+pub struct Launch {
+    pub kernel: Kernel,
+    /// One for each of the kernel's matrices.
+    pub addresses: Vec<(Space, usize)>,
 }
 
-impl Action {
-    pub(super) fn launch(op: Op, operands: &[Operand]) -> Self {
+impl Launch {
+    pub(super) fn new(op: Op, operands: &[Operand]) -> Self {
         let (addresses, shapes) = operands.iter().map(|operand| operand.binding()).unzip();
-        Action::Launch(Kernel::new(op, shapes, operands.iter().all(|operand| operand.is_wide())), addresses)
+        Self { kernel: Kernel::new(op, shapes, operands.iter().all(|operand| operand.is_wide())), addresses }
     }
+}
+
+pub enum Action {
+    Launch(Launch),
+    Multiply(Product),
 }
 
 pub struct Call {
@@ -96,7 +101,7 @@ pub struct Program {
 impl Program {
     pub fn kernels(&self) -> impl Iterator<Item = &Kernel> {
         self.calls.iter().filter_map(|call| match &call.action {
-            Action::Launch(kernel, _) => Some(kernel),
+            Action::Launch(launch) => Some(&launch.kernel),
             Action::Multiply(_) => None,
         })
     }

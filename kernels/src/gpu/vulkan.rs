@@ -12,7 +12,7 @@ use cubecl_wgpu::{WgpuDevice, WgpuRuntime};
 use super::backend::{Backend, Shared};
 use super::gemm::Product;
 use super::kernel::{CUBE_THREADS, Formula, Kernel, Op};
-use super::program::{Action, BINDING_ALIGNMENT, Operand, Space};
+use super::program::{BINDING_ALIGNMENT, Launch, Operand, Space};
 
 pub struct Vulkan {
     client: ComputeClient<WgpuRuntime>,
@@ -34,14 +34,6 @@ impl Vulkan {
         let hardware = &client.properties().hardware;
         ensure!(hardware.plane_size_min == hardware.plane_size_max, "the Vulkan device has no fixed plane size");
         Ok(Self { plane: hardware.plane_size_max as usize, client })
-    }
-
-    fn perform(&mut self, op: Op, operands: &[(Operand, &Handle)]) {
-        let Action::Launch(kernel, addresses) = Action::launch(op, &Vec::from_iter(operands.iter().map(|it| it.0)))
-        else {
-            unreachable!("a launch was asked for");
-        };
-        self.dispatch(&kernel, operands.iter().zip(addresses).map(|((_, handle), (_, start))| (*handle, start)));
     }
 
     fn dispatch<'m>(&mut self, kernel: &Kernel, bindings: impl Iterator<Item = (&'m Handle, usize)>) {
@@ -96,9 +88,11 @@ impl Backend for Vulkan {
         bytes.resize(bytes.len().next_multiple_of(BINDING_ALIGNMENT), 0);
         let staged = self.client.create(Bytes::from_bytes_vec(bytes));
         let [from, into] = [0, start].map(|start| Operand::dense(Space::Arena, start, [1, values.len()]));
-        self.perform(
-            Op::Map { formula: Formula::Copy, add: false },
-            &[(from, &staged), (from, &staged), (from, &staged), (into, to)],
+        let Launch { kernel, addresses } =
+            Launch::new(Op::Map { formula: Formula::Copy, add: false }, &[from, from, from, into]);
+        self.dispatch(
+            &kernel,
+            [&staged, &staged, &staged, to].into_iter().zip(addresses.iter().map(|address| address.1)),
         );
         Ok(())
     }
@@ -115,23 +109,13 @@ impl Backend for Vulkan {
         Ok(())
     }
 
-    fn launch<'m>(
-        &mut self,
-        kernel: &Kernel,
-        addresses: &[(Space, usize)],
-        memory: impl Fn(Space) -> &'m Handle,
-    ) -> Result<()> {
-        self.dispatch(kernel, addresses.iter().map(|&(space, start)| (memory(space), start)));
+    fn launch<'m>(&mut self, launch: &Launch, memory: impl Fn(Space) -> &'m Handle) -> Result<()> {
+        self.dispatch(&launch.kernel, launch.addresses.iter().map(|&(space, start)| (memory(space), start)));
         Ok(())
     }
 
     fn multiply<'m>(&mut self, product: &Product, memory: impl Fn(Space) -> &'m Handle) -> Result<()> {
-        let [a, b, d] = product.matrices();
-        self.perform(
-            Op::Product(product.gemm()),
-            &[a, b, product.bias.unwrap_or(a), d].map(|it| (it, memory(it.space))),
-        );
-        Ok(())
+        self.launch(&product.plain(), memory)
     }
 
     fn wait(&mut self) -> Result<()> {

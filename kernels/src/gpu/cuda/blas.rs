@@ -4,12 +4,11 @@ use std::collections::HashMap;
 use std::ffi::c_void;
 use std::ptr;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use cudarc::cublaslt::sys::cublasLtMatmulDescAttributes_t::*;
 use cudarc::cublaslt::sys::cublasLtMatmulPreferenceAttributes_t::*;
 use cudarc::cublaslt::sys::cublasLtMatrixLayoutAttribute_t::*;
 use cudarc::cublaslt::sys::*;
-use nwm_graph::EngineFailure;
 
 use super::driver::{DeviceMemory, Stream};
 use super::symbols::{CublasLt, failure};
@@ -43,7 +42,7 @@ macro_rules! set {
 struct Prepared {
     operation: cublasLtMatmulDesc_t,
     layouts: [cublasLtMatrixLayout_t; 3],
-    algorithm: cublasLtMatmulAlgo_t,
+    algorithm: Option<cublasLtMatmulAlgo_t>,
 }
 
 pub struct Blas {
@@ -63,13 +62,15 @@ impl Blas {
         Ok(Self { library, handle, workspace: stream.allocate(WORKSPACE_BYTES)?, prepared: HashMap::new() })
     }
 
-    pub fn multiply(&mut self, gemm: Gemm, addresses: [u64; 3], bias: Option<u64>, stream: &Stream) -> Result<()> {
+    /// False if the library has no algorithm for the product.
+    pub fn multiply(&mut self, gemm: Gemm, addresses: [u64; 3], bias: Option<u64>, stream: &Stream) -> Result<bool> {
         if !self.prepared.contains_key(&gemm) {
             let (operation, layouts) = (self.operation(&gemm, bias)?, self.layouts(&gemm)?);
             self.prepared
                 .insert(gemm, Prepared { operation, layouts, algorithm: self.choose(&gemm, operation, layouts)? });
         }
         let Prepared { operation, layouts: [a_layout, b_layout, d_layout], ref algorithm } = self.prepared[&gemm];
+        let Some(algorithm) = algorithm else { return Ok(false) };
         self.set_bias(operation, bias)?;
         let ([a, b, d], workspace) =
             (addresses.map(|address| address as *mut c_void), self.workspace.at(0) as *mut c_void);
@@ -97,6 +98,7 @@ impl Blas {
                 stream
             )
         )
+        .map(|()| true)
     }
 
     fn set_bias(&self, operation: cublasLtMatmulDesc_t, bias: Option<u64>) -> Result<()> {
@@ -151,15 +153,19 @@ impl Blas {
         gemm: &Gemm,
         operation: cublasLtMatmulDesc_t,
         [a, b, d]: [cublasLtMatrixLayout_t; 3],
-    ) -> Result<cublasLtMatmulAlgo_t> {
+    ) -> Result<Option<cublasLtMatmulAlgo_t>> {
         let (library, mut wishes) = (self.library, ptr::null_mut());
         call!(library, cublasLtMatmulPreferenceCreate(&mut wishes))?;
         let workspace = CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES;
         set!(library, cublasLtMatmulPreferenceSetAttribute, wishes, workspace, u64 = WORKSPACE_BYTES as u64)?;
-        // A sum that is split must be joined in float32, not in the output's bf16.
-        let joining = cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE as usize;
+        // A sum that is split must be joined in float32, not in the output's bf16. Split sums have been reported to
+        // lose their last terms where the length is not whole blocks of 64, so those are not split at all.
+        let joining = match gemm.depth() % 64 {
+            0 => cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE,
+            _ => cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_NONE,
+        };
         for (attribute, value) in [
-            (CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, joining),
+            (CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, joining as usize),
             (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, gemm.a.alignment),
             (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, gemm.b.alignment),
             (CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, gemm.d.alignment),
@@ -169,12 +175,26 @@ impl Blas {
         }
         // SAFETY: the result is plain numbers, and its status of zero means success.
         let (mut best, mut found) = (unsafe { std::mem::zeroed::<cublasLtMatmulHeuristicResult_t>() }, 0);
-        let asked = call!(
-            library,
-            cublasLtMatmulAlgoGetHeuristic(self.handle, operation, a, b, d, d, wishes, 1, &mut best, &mut found)
-        );
-        call!(library, cublasLtMatmulPreferenceDestroy(wishes)).and(asked)?;
-        ensure!(found > 0, EngineFailure(format!("cuBLASLt has no algorithm for {gemm:?}")));
-        Ok(best.algo)
+        // SAFETY: the handles came from this library, and there is room for the one result that is asked for.
+        let asked = unsafe {
+            (library.cublasLtMatmulAlgoGetHeuristic)(
+                self.handle,
+                operation,
+                a,
+                b,
+                d,
+                d,
+                wishes,
+                1,
+                &mut best,
+                &mut found,
+            )
+        };
+        call!(library, cublasLtMatmulPreferenceDestroy(wishes))?;
+        match asked {
+            cublasStatus_t::CUBLAS_STATUS_SUCCESS => Ok((found > 0).then_some(best.algo)),
+            cublasStatus_t::CUBLAS_STATUS_NOT_SUPPORTED => Ok(None),
+            status => Err(failure(format!("cublasLtMatmulAlgoGetHeuristic gave {status:?} for {gemm:?}"))),
+        }
     }
 }

@@ -8,6 +8,7 @@ use anyhow::{Result, anyhow, ensure};
 use cudarc::driver::result::{self, DriverError, device, event, module, stream};
 use cudarc::driver::sys::{self, CUdevice_attribute::*};
 
+use super::Version;
 use super::symbols::failure;
 
 /// Uploads pass through this many pinned buffers in turn. The host waits only if it gets that far ahead.
@@ -19,7 +20,7 @@ pub fn gpu_present() -> bool {
     let hidden = std::env::var("CUDA_VISIBLE_DEVICES").is_ok_and(|list| list.is_empty() || list == "-1");
     let is_gpu = |name: &str| name.strip_prefix("nvidia").is_some_and(|number| number.parse::<u32>().is_ok());
     let mut devices = Path::new("/dev").read_dir().into_iter().flatten().flatten();
-    !hidden && (devices.any(|entry| is_gpu(&entry.file_name().to_string_lossy())) || Card::first().is_ok())
+    !hidden && (devices.any(|entry| is_gpu(&entry.file_name().to_string_lossy())) || first_device().is_ok())
 }
 
 /// Names the driver's function in an error.
@@ -37,13 +38,20 @@ fn named<T>(function: &str, outcome: Result<T, DriverError>) -> Result<T> {
     })
 }
 
+fn first_device() -> Result<sys::CUdevice> {
+    // SAFETY: this only tries to load the library. Without it, the calls below would panic.
+    ensure!(unsafe { sys::is_culib_present() }, "NVIDIA's driver (libcuda.so.1) is not installed");
+    let device = named("cuInit", result::init()).and_then(|()| named("cuDeviceGet", device::get(0)));
+    device.map_err(|error| anyhow!("the driver offers no GPU: {error}"))
+}
+
 pub struct Card {
     pub name: String,
     /// 90 for sm_90.
     pub capability: u32,
     pub memory_bytes: usize,
     /// The newest CUDA that the driver can run.
-    pub cuda_major: u32,
+    pub cuda: Version,
     device: sys::CUdevice,
 }
 
@@ -53,10 +61,7 @@ impl Card {
     }
 
     pub fn first() -> Result<Card> {
-        // SAFETY: this only tries to load the library. Without it, the calls below would panic.
-        ensure!(unsafe { sys::is_culib_present() }, "NVIDIA's driver (libcuda.so.1) is not installed");
-        let device = named("cuInit", result::init()).and_then(|()| named("cuDeviceGet", device::get(0)));
-        let device = device.map_err(|error| anyhow!("the driver offers no GPU: {error}"))?;
+        let device = first_device()?;
         let mut version = 0;
         // SAFETY: the pointer is valid, and the device came from the driver.
         let (major, minor, memory_bytes) = unsafe {
@@ -67,16 +72,16 @@ impl Card {
                     .map(attribute);
             (major?, minor?, named("cuDeviceTotalMem", device::total_mem(device))?)
         };
-        let (name, cuda_major) = (named("cuDeviceGetName", device::get_name(device))?, version as u32 / 1000);
-        ensure!(cuda_major >= 12, "the driver of {name} stops at CUDA {cuda_major}; install driver 525 or later");
-        Ok(Card { name, capability: (10 * major + minor) as u32, memory_bytes, cuda_major, device })
+        let (name, cuda) = (named("cuDeviceGetName", device::get_name(device))?, Version::from_number(version as u32));
+        ensure!(cuda.major >= 12, "the driver of {name} stops at CUDA {cuda}; install driver 525 or later");
+        Ok(Card { name, capability: (10 * major + minor) as u32, memory_bytes, cuda, device })
     }
 }
 
 impl fmt::Display for Card {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Card { name, capability, memory_bytes, cuda_major, .. } = self;
-        write!(f, "{name}, sm_{capability}, {} GiB, driver for CUDA {cuda_major}", memory_bytes >> 30)
+        let Card { name, capability, memory_bytes, cuda, .. } = self;
+        write!(f, "{name}, sm_{capability}, {} GiB, driver for CUDA {cuda}", memory_bytes >> 30)
     }
 }
 

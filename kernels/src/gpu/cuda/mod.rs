@@ -15,12 +15,12 @@ use rayon::prelude::*;
 use super::backend::{Backend, Shared};
 use super::gemm::Product;
 use super::kernel::{CUBE_THREADS, Kernel};
-use super::program::Space;
+use super::program::{Launch, Operand, Space};
 use blas::Blas;
 pub use compiler::{Compiled, launch_arguments};
 pub use driver::{Card, gpu_present};
 use driver::{DeviceMemory, Function, Stream};
-pub use toolkit::{NEWEST_MAJOR, Toolkit};
+pub use toolkit::{NEWEST, Toolkit, Version};
 
 const WARP: usize = 32;
 
@@ -33,10 +33,21 @@ pub struct System {
 impl System {
     pub fn get() -> Result<&'static System> {
         static FOUND: LazyLock<Result<System, String>> = LazyLock::new(|| {
-            let find = || Card::first().and_then(|card| Ok(System { toolkit: Toolkit::find(card.cuda_major)?, card }));
+            let find = || Card::first().and_then(|card| Ok(System { toolkit: Toolkit::find(card.cuda)?, card }));
             find().map_err(|error| format!("{error:#}"))
         });
         FOUND.as_ref().map_err(|error| anyhow!("{error}"))
+    }
+
+    /// Burn hands the driver PTX, which it can load only from an NVRTC no newer than itself.
+    pub fn check_burn(&self) -> Result<()> {
+        let (compiler, driver) = (Toolkit::version_for_burn(), self.card.cuda);
+        ensure!(
+            compiler <= driver,
+            "the burn engine needs an NVRTC no newer than the driver's CUDA {driver}, and finds {compiler}; run `{}`",
+            driver.install(["nvrtc"])
+        );
+        self.toolkit.header_folders().map(drop)
     }
 
     pub fn check_fused(&self) -> Result<()> {
@@ -98,8 +109,7 @@ impl Backend for Cuda {
 
     fn launch<'m>(
         &mut self,
-        kernel: &Kernel,
-        addresses: &[(Space, usize)],
+        Launch { kernel, addresses }: &Launch,
         memory: impl Fn(Space) -> &'m DeviceMemory,
     ) -> Result<()> {
         let arguments = launch_arguments(addresses.iter().map(|&(space, start)| memory(space).at(start)));
@@ -107,8 +117,18 @@ impl Backend for Cuda {
     }
 
     fn multiply<'m>(&mut self, product: &Product, memory: impl Fn(Space) -> &'m DeviceMemory) -> Result<()> {
-        let address = |operand: super::Operand| memory(operand.space).at(operand.start);
-        self.blas.multiply(product.gemm(), product.matrices().map(address), product.bias.map(address), &self.stream)
+        let address = |operand: Operand| memory(operand.space).at(operand.start);
+        if self.blas.multiply(
+            product.gemm(),
+            product.matrices().map(address),
+            product.bias.map(address),
+            &self.stream,
+        )? {
+            return Ok(());
+        }
+        let plain = product.plain();
+        self.compile(vec![&plain.kernel])?;
+        self.launch(&plain, memory)
     }
 
     fn wait(&mut self) -> Result<()> {

@@ -3,17 +3,52 @@
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
-use std::{env, fs};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::{env, fmt, fs};
 
 use anyhow::{Context, Result, anyhow, bail};
 
 use super::symbols::{self, CublasLt, Nvrtc};
 
-pub const NEWEST_MAJOR: u32 = 13;
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+pub struct Version {
+    pub major: u32,
+    pub minor: u32,
+}
+
+/// What to look for where there is no driver to ask.
+pub const NEWEST: Version = Version { major: 13, minor: 0 };
+
+impl Version {
+    /// 12080 is 12.8.
+    pub fn from_number(number: u32) -> Self {
+        Self { major: number / 1000, minor: number % 1000 / 10 }
+    }
+
+    /// The command that installs these parts of this version.
+    pub fn install<const N: usize>(self, parts: [&str; N]) -> String {
+        let wheel = |part| match (self.major, part) {
+            // cuBLAS has minor versions of its own, and any will do.
+            (12, "cublas") => "nvidia-cublas-cu12".into(),
+            (major, "cublas") => format!("'nvidia-cublas=={major}.*'"),
+            (12, "crt") => format!("'nvidia-cuda-nvcc-cu12=={self}.*'"),
+            (12, part) => format!("'nvidia-cuda-{part}-cu12=={self}.*'"),
+            (_, part) => format!("'nvidia-cuda-{part}=={self}.*'"),
+        };
+        format!("pip install {}", parts.map(wheel).join(" "))
+    }
+}
+
+impl fmt::Display for Version {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.major, self.minor)
+    }
+}
 
 /// The libraries of one major version of CUDA.
 pub struct Toolkit {
-    pub major: u32,
+    /// NVRTC's.
+    pub version: Version,
     pub nvrtc_path: PathBuf,
     pub(super) nvrtc: Nvrtc,
     /// Where to look, in order.
@@ -22,30 +57,32 @@ pub struct Toolkit {
     blas: OnceLock<Result<(PathBuf, CublasLt), String>>,
 }
 
-fn install(major: u32, wheels: [&str; 2]) -> String {
-    match major {
-        12 => format!("pip install {}", wheels[0]),
-        _ => format!("pip install {}", wheels[1]),
-    }
+fn version_by(ask: impl FnOnce(&mut i32, &mut i32)) -> Version {
+    let (mut major, mut minor) = (0, 0);
+    ask(&mut major, &mut minor);
+    Version { major: major as u32, minor: minor as u32 }
 }
 
 impl Toolkit {
-    /// The newest that a driver for CUDA `driver_major` can run, preferring one that has cuBLASLt too.
-    pub fn find(driver_major: u32) -> Result<Toolkit> {
+    /// The newest that the driver can run, preferring one that has cuBLASLt too.
+    pub fn find(driver: Version) -> Result<Toolkit> {
         let folders = folders();
         let has = |name, major| locate(&folders, name, major).is_some();
         let usable = Vec::from_iter(
-            [NEWEST_MAJOR, 12].into_iter().filter(|&major| major <= driver_major && has("nvrtc", major)),
+            [NEWEST.major, 12].into_iter().filter(|&major| major <= driver.major && has("nvrtc", major)),
         );
         let Some(&major) = usable.iter().find(|&&major| has("cublasLt", major)).or(usable.first()) else {
-            let wheels =
-                ["nvidia-cuda-nvrtc-cu12 nvidia-cublas-cu12", "'nvidia-cuda-nvrtc>=13,<14' 'nvidia-cublas>=13,<14'"];
-            bail!(
-                "CUDA's libnvrtc was not found; run `{}`, or set CUDA_PATH to a toolkit",
-                install(driver_major, wheels)
-            );
+            let advice = if driver.major > NEWEST.major { NEWEST } else { driver }.install(["nvrtc", "cublas"]);
+            bail!("CUDA's libnvrtc was not found; run `{advice}`, or set CUDA_PATH to a toolkit");
         };
         Toolkit::load(major, folders)
+    }
+
+    /// Burn asks the system for NVRTC by name. That is the one that a toolkit has loaded, unless the library path
+    /// offers another.
+    pub(super) fn version_for_burn() -> Version {
+        // SAFETY: both pointers are valid, and a loaded toolkit means that the library is found.
+        version_by(|major, minor| unsafe { _ = cudarc::nvrtc::sys::nvrtcVersion(major, minor) })
     }
 
     /// From the wheels in one folder of Python packages, and nowhere else.
@@ -57,22 +94,21 @@ impl Toolkit {
         let nvrtc_path =
             locate(&folders, "nvrtc", major).with_context(|| format!("libnvrtc.so.{major} was not found"))?;
         let nvrtc = Nvrtc::load(&nvrtc_path)?;
-        let (mut found_major, mut minor) = (0, 0);
         // SAFETY: both pointers are valid.
-        unsafe { (nvrtc.nvrtcVersion)(&mut found_major, &mut minor) };
+        let version = version_by(|major, minor| unsafe { _ = (nvrtc.nvrtcVersion)(major, minor) });
         // NVRTC asks the system for this by name, which finds a wheel's only if it is loaded already.
-        let builtins = nvrtc_path.with_file_name(format!("libnvrtc-builtins.so.{found_major}.{minor}"));
+        let builtins = nvrtc_path.with_file_name(format!("libnvrtc-builtins.so.{version}"));
         if builtins.exists() {
             symbols::open(&builtins)?;
         }
-        Ok(Toolkit { major, nvrtc_path, nvrtc, folders, blas: OnceLock::new() })
+        Ok(Toolkit { version, nvrtc_path, nvrtc, folders, blas: OnceLock::new() })
     }
 
     fn loaded_blas(&self) -> Result<&(PathBuf, CublasLt)> {
         let load = || {
-            let advice = install(self.major, ["nvidia-cublas-cu12", "'nvidia-cublas>=13,<14'"]);
-            let path = locate(&self.folders, "cublasLt", self.major);
-            let path = path.with_context(|| format!("libcublasLt.so.{} was not found; run `{advice}`", self.major))?;
+            let (major, advice) = (self.version.major, self.version.install(["cublas"]));
+            let path = locate(&self.folders, "cublasLt", major);
+            let path = path.with_context(|| format!("libcublasLt.so.{major} was not found; run `{advice}`"))?;
             CublasLt::load(&path).map(|symbols| (path, symbols))
         };
         self.blas
@@ -94,17 +130,17 @@ impl Toolkit {
     pub fn header_folders(&self) -> Result<Vec<PathBuf>> {
         let beside = self.nvrtc_path.ancestors().skip(2).take(2).map(|root| root.join("include"));
         let others = self.folders.iter().filter_map(|folder| Some(folder.parent()?.join("include")));
-        let (candidates, mut found): (Vec<_>, Vec<PathBuf>) = (beside.chain(others).collect(), Vec::new());
+        let suits = |folder: &PathBuf| runtime_major(folder).is_none_or(|major| major == self.version.major);
+        let (candidates, mut found): (Vec<_>, Vec<PathBuf>) =
+            (beside.chain(others).filter(suits).collect(), Vec::new());
         for header in ["cuda_runtime.h", "crt/host_config.h"] {
-            let folder =
-                found.iter().chain(&candidates).find(|folder| folder.join(header).exists()).with_context(|| {
-                    let wheels = [
-                        "nvidia-cuda-runtime-cu12 nvidia-cuda-nvcc-cu12",
-                        "'nvidia-cuda-runtime>=13,<14' 'nvidia-cuda-crt>=13,<14'",
-                    ];
-                    format!("the burn engine needs CUDA's header {header}; run `{}`", install(self.major, wheels))
-                })?;
-            found.push(folder.clone());
+            let folder = found.iter().chain(&candidates).find(|folder| folder.join(header).exists());
+            let advice = self.version.install(["runtime", "crt"]);
+            found.push(
+                folder
+                    .with_context(|| format!("the burn engine needs CUDA's header {header}; run `{advice}`"))?
+                    .clone(),
+            );
         }
         found.dedup();
         Ok(found)
@@ -112,7 +148,8 @@ impl Toolkit {
 
     /// Burn finds NVRTC as we loaded it, but looks for headers only in `$CUDA_PATH/include`.
     pub(crate) fn show_headers_to_burn(&self) -> Result<()> {
-        if env::var_os("CUDA_PATH").is_some_and(|root| Path::new(&root).join("include/crt/host_config.h").exists()) {
+        static SHOWN: AtomicBool = AtomicBool::new(false);
+        if SHOWN.swap(true, Ordering::Relaxed) {
             return Ok(());
         }
         let root = match &self.header_folders()?[..] {
@@ -134,6 +171,13 @@ impl Toolkit {
         unsafe { env::set_var("CUDA_PATH", root) };
         Ok(())
     }
+}
+
+/// The version of CUDA that a folder of headers belongs to, if it says.
+fn runtime_major(headers: &Path) -> Option<u32> {
+    let text = fs::read_to_string(headers.join("cuda_runtime_api.h")).ok()?;
+    let number = text.lines().find_map(|line| line.strip_prefix("#define CUDART_VERSION"))?;
+    Some(Version::from_number(number.trim().parse().ok()?).major)
 }
 
 fn locate(folders: &[PathBuf], library: &str, major: u32) -> Option<PathBuf> {

@@ -30,46 +30,18 @@ pub const CUBE_THREADS: usize = 128;
 /// Each kernel's own comment names its matrices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Op {
-    Map {
-        formula: Formula,
-        add: bool,
-    },
+    Map { formula: Formula, add: bool },
     Gather(Gather),
-    Sum {
-        runs: Runs,
-        squared: bool,
-        add: bool,
-    },
-    GateBackward {
-        runs: Runs,
-        add: bool,
-    },
+    Sum { runs: Runs, squared: bool, add: bool },
+    GateBackward { runs: Runs, add: bool },
     Norm(Styling),
-    NormBackward {
-        styling: Styling,
-        add: bool,
-    },
-    StyleBackward {
-        styling: Styling,
-        runs: Runs,
-    },
-    GroupAffine {
-        size: usize,
-        pixels: usize,
-    },
-    Softmax {
-        keys: usize,
-        size: usize,
-    },
-    SoftmaxBackward {
-        size: usize,
-    },
-    Loss {
-        channels: usize,
-        differentiate: bool,
-    },
+    NormBackward { styling: Styling, add: bool },
+    StyleBackward { styling: Styling, runs: Runs },
+    GroupAffine { size: usize, pixels: usize },
+    Softmax { keys: usize, size: usize },
+    SoftmaxBackward { size: usize },
+    Loss { channels: usize, differentiate: bool },
     Optimize,
-    #[cfg_attr(not(feature = "vulkan"), expect(dead_code, reason = "CUDA has cuBLASLt"))]
     Product(Gemm),
 }
 

@@ -1,4 +1,4 @@
-//! A plain column-major product that takes the very arguments that cuBLASLt does, for devices without it.
+//! A plain column-major product that takes the very arguments that cuBLASLt does, for where it cannot serve.
 
 use cubecl::prelude::*;
 

@@ -9,7 +9,7 @@ use nwm_graph::{Buffer, Graph, Layout, Norm};
 
 use super::gemm::Product;
 use super::kernel::{Formula, Gather, Op, Styling, WIDE_LINE};
-use super::program::{Action, BINDING_ALIGNMENT, Call, Operand, Program, Space};
+use super::program::{Action, BINDING_ALIGNMENT, Call, Launch, Operand, Program, Space};
 use crate::Precision;
 use crate::plan::{Factor, Finish, Map, Pass, Place, Plan, Step, Target, View};
 pub use update::{CONTROLS, MAX_REPORTS, REPORTS, TALLY_BYTES, controls, flat, read_report};
@@ -106,7 +106,10 @@ impl Lowering {
     }
 
     fn launch(&mut self, op: Op, operands: &[Operand]) {
-        self.calls.push(Call { name: format!("{}: {}", self.name, op.name()), action: Action::launch(op, operands) });
+        self.calls.push(Call {
+            name: format!("{}: {}", self.name, op.name()),
+            action: Action::Launch(Launch::new(op, operands)),
+        });
     }
 
     fn multiply(&mut self, product: Product) {

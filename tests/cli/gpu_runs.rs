@@ -1,0 +1,136 @@
+//! The GPU engine at work without a GPU: on software Vulkan, and on `tests/simulated_cuda.cpp`.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+use crate::support::{Lab, cuda_wheels, in_project, number, succeed};
+
+/// Runs on `device` what a GPU must get right, through the real commands.
+fn assert_trains_like_the_cpu(lab: &Lab, device: &str) {
+    let train = |run: &str, steps: u64, device: &str| {
+        let options = "--set global_batch_size=7 --log-every 3";
+        lab.json(&format!(
+            "train config.yaml --device {device} --engine fused --set run_name={run} --max-steps {steps} {options}"
+        ))
+    };
+    let (whole, on_cpu) = (train("whole", 12, device), train("cpu", 12, "cpu"));
+    train("halves", 6, device);
+    train("halves", 12, device);
+    assert!(lab.state("whole") == lab.state("halves"));
+    for key in ["loss", "grad_norm"] {
+        let [found, expected] = ["whole", "cpu"].map(|run| lab.metric(run, key));
+        assert!(
+            found.len() == 4 && found.iter().zip(&expected).all(|(a, b)| (a / b - 1.0).abs() < 2e-2),
+            "{found:?} {expected:?}"
+        );
+    }
+    assert!((number(&whole["eval"]["metrics"]["psnr"]) - number(&on_cpu["eval"]["metrics"]["psnr"])).abs() < 0.1);
+    lab.fails(&format!("train config.yaml --device {device} --set lr=1e30 --ckpt-every 10"), 1, &["not finite"]);
+}
+
+#[test]
+#[cfg_attr(not(test_vulkan), ignore = "needs NWM_TEST_VULKAN")]
+fn the_kernels_agree_with_their_plain_versions_and_pass_parity_on_vulkan() {
+    let lab = Lab::new();
+    lab.link("cases", in_project("tests/parity"));
+    let report = lab.json("doctor --device vulkan --operations --parity cases");
+    assert_eq!(report["ok"], true);
+    assert!(report["cases"].as_array().unwrap().len() == 2 && report["checks"].as_array().unwrap().len() > 30);
+}
+
+#[test]
+#[cfg_attr(not(test_vulkan), ignore = "needs NWM_TEST_VULKAN")]
+fn a_run_on_vulkan_trains_like_the_cpu() {
+    let lab = Lab::new();
+    assert_trains_like_the_cpu(&lab, "vulkan");
+    // More steps between log lines than the device has rows for their reports.
+    for device in ["vulkan", "cpu"] {
+        let small = "--set batch_size=1 --set model.patch=8 --set lr=1e-4 --eval-every 0";
+        lab.run(&format!(
+            "train config.yaml --device {device} --set run_name=long_{device} --max-steps 1030 --log-every 2000 {small}"
+        ));
+    }
+    assert!((lab.metric("long_vulkan", "loss")[0] / lab.metric("long_cpu", "loss")[0] - 1.0).abs() < 1e-3);
+}
+
+/// A folder in which the simulation has the names of NVIDIA's three libraries.
+static SIMULATION: LazyLock<PathBuf> = LazyLock::new(|| {
+    let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("simulated_cuda");
+    std::fs::create_dir_all(folder.join("kernels")).unwrap();
+    let mut compiler = Command::new("g++");
+    compiler
+        .args(["-O2", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", "-I"])
+        .arg(cuda_wheels(13).join("nvidia/cu13/include"));
+    succeed(compiler.arg(in_project("tests/simulated_cuda.cpp")).arg("-o").arg(folder.join("libcuda.so.1")));
+    for name in ["libnvrtc.so.13", "libcublasLt.so.13"].iter().filter(|name| !folder.join(name).exists()) {
+        std::os::unix::fs::symlink("libcuda.so.1", folder.join(name)).unwrap();
+    }
+    folder
+});
+
+fn simulated(settings: &[(&'static str, &str)]) -> Lab {
+    let mut lab = Lab::new();
+    lab.environment
+        .extend([("LD_LIBRARY_PATH", SIMULATION.as_os_str().into()), ("SIM_CACHE", SIMULATION.join("kernels").into())]);
+    lab.environment
+        .extend([("CUDA_VISIBLE_DEVICES", "0")].iter().chain(settings).map(|&(name, value)| (name, value.into())));
+    lab
+}
+
+#[test]
+#[cfg_attr(not(test_cuda), ignore = "needs NWM_TEST_CUDA")]
+fn a_run_on_simulated_cuda_trains_like_the_cpu() {
+    let lab = simulated(&[]);
+    assert_trains_like_the_cpu(&lab, "auto");
+    assert!(lab.text("out/whole/log.txt").contains("fused engine on cuda in bf16"));
+}
+
+#[test]
+#[cfg_attr(not(test_cuda), ignore = "needs NWM_TEST_CUDA")]
+fn a_gpu_that_misbehaves_is_named_and_never_swapped_for_the_cpu() {
+    let fused = "train config.yaml --engine fused";
+    simulated(&[("SIM_FAULT", "nwm_softmax")]).fails(
+        fused,
+        1,
+        &["attention: softmax", "cuLaunchKernel", "--engine burn"],
+    );
+    simulated(&[("SIM_FAULT", "products")]).fails(fused, 1, &["start-up check", "grad is off"]);
+    simulated(&[("SIM_CAPABILITY", "75")]).fails(fused, 2, &["sm_80", "sm_75"]);
+    simulated(&[("SIM_DRIVER", "11080")]).fails("train config.yaml", 2, &["driver 525", "--device cpu"]);
+    simulated(&[("SIM_FAULT", "init")]).fails("train config.yaml --device cuda", 2, &["cuInit", "--device cpu"]);
+    simulated(&[("SIM_FAULT", "algorithms")]).run("doctor --device cuda --engine fused");
+    simulated(&[]).fails("train config.yaml --set model.width=27 --set model.heads=3", 2, &["even model.width"]);
+
+    let lab = simulated(&[("SIM_MEMORY_MB", "40")]);
+    lab.fails("train config.yaml --set image_size=64 --set batch_size=32", 2, &["GiB free", "batch_size"]);
+    assert!(!lab.path("out/run/metrics.jsonl").exists());
+}
+
+#[test]
+#[cfg_attr(not(test_cuda), ignore = "needs NWM_TEST_CUDA")]
+fn the_burn_engine_takes_over_where_the_fused_one_cannot_run() {
+    for (setting, warning) in [(("SIM_FAULT", "products"), "failed its start-up check"), (("SIM_CAPABILITY", "75"), "")]
+    {
+        // Burn itself needs more of CUDA than is simulated, so getting as far as its failure is the proof.
+        let mut lab = simulated(&[setting]);
+        lab.environment.push(("PYTHONPATH", cuda_wheels(13).into()));
+        lab.fails("train config.yaml", 1, &[warning, "the burn engine failed"]);
+    }
+}
+
+#[test]
+#[cfg_attr(not(test_cuda), ignore = "needs NWM_TEST_CUDA")]
+fn doctor_finds_the_wheels() {
+    let mut lab = Lab::new();
+    lab.write("venv/lib/python3.12/.keep", "");
+    lab.link("venv/lib/python3.12/site-packages", cuda_wheels(13));
+    lab.environment.push(("VIRTUAL_ENV", lab.path("venv").into()));
+    let found = lab.json("doctor --device cpu")["found"].take();
+    for part in ["nvrtc", "cublasLt", "headers"] {
+        assert!(
+            found[part]["usable"] == true && found[part]["detail"].as_str().unwrap().contains("venv/lib"),
+            "{found}"
+        );
+    }
+}

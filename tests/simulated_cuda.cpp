@@ -1,0 +1,331 @@
+// Stands in for the CUDA driver, NVRTC and cuBLASLt, so that the CUDA backend runs where there is no GPU.
+//
+// It is compiled against NVIDIA's headers. "NVRTC" hands the generated source to g++, a warp is 32 coroutines, and
+// the stream does nothing until it is waited for. It shows that calls are well formed and in order, not that a GPU
+// or the real libraries accept them.
+//
+// SIM_CAPABILITY, SIM_DRIVER and SIM_MEMORY_MB describe the card. SIM_FAULT is a kernel whose launch fails,
+// `products` for wrong products, `algorithms` for a cuBLASLt that has none, or `init` for a driver that finds no card.
+// SIM_CACHE is a folder for compiled kernels.
+#include <cublasLt.h>
+#include <cuda.h>
+#include <dlfcn.h>
+#include <nvrtc.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cstring>
+#include <deque>
+#include <functional>
+#include <map>
+#include <regex>
+#include <string>
+#include <vector>
+
+#define EXPECT(condition) \
+    if (!(condition)) fprintf(stderr, "simulated CUDA: %s: expected %s\n", __func__, #condition), abort()
+
+static std::string setting(const char* name, const char* otherwise) { return getenv(name) ? getenv(name) : otherwise; }
+
+// The driver.
+
+struct CUevent_st { size_t after = 0; };
+struct CUfunc_st { void (*run)(unsigned, unsigned, const CUdeviceptr*); int arguments; std::string name; };
+
+static thread_local bool has_context;
+static std::deque<std::function<void()>> queue;
+static size_t finished, used;
+static std::map<CUdeviceptr, size_t> allocations, pinned;
+
+static size_t capacity() { return std::stoul(setting("SIM_MEMORY_MB", "4096")) << 20; }
+
+static bool within(const std::map<CUdeviceptr, size_t>& blocks, CUdeviceptr start, size_t bytes) {
+    auto after = blocks.upper_bound(start);
+    return after != blocks.begin() && (--after, start + bytes <= after->first + after->second);
+}
+
+static CUresult enqueue(CUstream stream, std::function<void()> work) {
+    EXPECT(has_context && stream);
+    queue.push_back(work);
+    return CUDA_SUCCESS;
+}
+
+static CUresult finish(size_t count) {
+    EXPECT(has_context);
+    for (; finished < count; finished++, queue.pop_front()) queue.front()();
+    return CUDA_SUCCESS;
+}
+
+template <class T, class V> static CUresult give(T* to, V value) { return *to = (T)value, CUDA_SUCCESS; }
+
+CUresult cuInit(unsigned) { return setting("SIM_FAULT", "") == "init" ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS; }
+CUresult cuDriverGetVersion(int* version) { return give(version, std::stoi(setting("SIM_DRIVER", "13000"))); }
+CUresult cuDeviceGet(CUdevice* device, int ordinal) { return give(device, ordinal); }
+CUresult cuDeviceGetName(char* name, int size, CUdevice) { return strncpy(name, "Simulated GPU", size), CUDA_SUCCESS; }
+CUresult cuDeviceTotalMem(size_t* bytes, CUdevice) { return give(bytes, capacity()); }
+CUresult cuMemGetInfo(size_t* free, size_t* total) { return give(free, capacity() - used), give(total, capacity()); }
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) { return give(context, &queue); }
+CUresult cuCtxSetCurrent(CUcontext context) { return give(&has_context, context != nullptr); }
+CUresult cuStreamCreate(CUstream* stream, unsigned) { return give(stream, &queue); }
+CUresult cuStreamSynchronize(CUstream) { return finish(finished + queue.size()); }
+CUresult cuEventCreate(CUevent* event, unsigned) { return give(event, new CUevent_st); }
+CUresult cuEventRecord(CUevent event, CUstream) { return give(&event->after, finished + queue.size()); }
+CUresult cuEventSynchronize(CUevent event) { return finish(event->after); }
+
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
+    int capability = std::stoi(setting("SIM_CAPABILITY", "90"));
+    return give(value, attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? capability / 10 : capability % 10);
+}
+
+CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
+    EXPECT(has_context && bytes > 0);
+    if (used + bytes > capacity()) return CUDA_ERROR_OUT_OF_MEMORY;
+    *address = (CUdeviceptr)memset(aligned_alloc(256, (bytes + 255) / 256 * 256), 0xff, bytes);
+    used += allocations[*address] = bytes;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemFree(CUdeviceptr address) {
+    EXPECT(has_context && queue.empty());
+    used -= allocations.at(address);
+    allocations.erase(address);
+    return free((void*)address), CUDA_SUCCESS;
+}
+
+CUresult cuMemHostAlloc(void** memory, size_t bytes, unsigned) {
+    pinned[(CUdeviceptr)(*memory = malloc(bytes))] = bytes;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUstream stream) {
+    EXPECT(within(allocations, to, bytes));
+    return enqueue(stream, [=] { memset((void*)to, value, bytes); });
+}
+
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
+    EXPECT(within(allocations, to, bytes) && within(pinned, (CUdeviceptr)from, bytes));
+    return enqueue(stream, [=] { memcpy((void*)to, from, bytes); });
+}
+
+CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream stream) {
+    EXPECT(within(allocations, from, bytes));
+    return enqueue(stream, [=] { memcpy(to, (void*)from, bytes); });
+}
+
+CUresult cuModuleLoadData(CUmodule* module, const void* path) {
+    return give(module, dlopen((const char*)path, RTLD_NOW)), *module ? CUDA_SUCCESS : CUDA_ERROR_INVALID_IMAGE;
+}
+
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+    if (!dlsym(module, name)) return CUDA_ERROR_NOT_FOUND;
+    auto run = (decltype(CUfunc_st::run))dlsym(module, "run");
+    return give(function, new CUfunc_st{run, *(int*)dlsym(module, "arguments"), name});
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, unsigned grid_z, unsigned threads,
+                        unsigned block_y, unsigned block_z, unsigned, CUstream stream, void** parameters, void**) {
+    EXPECT(blocks > 0 && threads % 32 == 0 && grid_y * grid_z * block_y * block_z == 1);
+    if (function->name == setting("SIM_FAULT", "")) return CUDA_ERROR_LAUNCH_FAILED;
+    std::vector<CUdeviceptr> addresses;
+    for (int i = 0; i < function->arguments; i++) addresses.push_back(*(CUdeviceptr*)parameters[i]);
+    return enqueue(stream, [=] { function->run(blocks, threads, addresses.data()); });
+}
+
+// NVRTC. A "cubin" is the path of a shared library.
+
+static const char* PRELUDE = R"(
+#include <math.h>
+#include <ucontext.h>
+#define __global__
+#define __device__
+#define __launch_bounds__(threads)
+#define __align__(bytes) __attribute__((aligned(bytes)))
+struct uint3 { unsigned x, y, z; };
+static uint3 threadIdx, blockIdx, blockDim, gridDim;
+static const unsigned warpSize = 32;
+static uint3 make_uint3(unsigned x, unsigned y, unsigned z) { return {x, y, z}; }
+template <class A, class B> static A min(A a, B b) { return b < a || a != a ? b : a; }
+template <class A, class B> static A max(A a, B b) { return b > a || a != a ? b : a; }
+static ucontext_t scheduler, lanes[32];
+static float offered[32];
+static float __shfl_xor_sync(unsigned, float value, unsigned mask) {
+    unsigned lane = threadIdx.x % 32;
+    offered[lane] = value;
+    swapcontext(&lanes[lane], &scheduler);
+    value = offered[lane ^ mask];
+    swapcontext(&lanes[lane], &scheduler);
+    return value;
+}
+static const unsigned long long* given;
+static unsigned running;
+template <class... Parameters> static void call(void (*kernel)(Parameters...)) {
+    int at = 0;
+    struct Call { Call(void (*kernel)(Parameters...), Parameters... values) { kernel(values...); } };
+    Call{kernel, (Parameters)given[at++]...};
+}
+template <class... Parameters> constexpr int count(void (*)(Parameters...)) { return sizeof...(Parameters); }
+)";
+
+static const char* RUNNER = R"(
+extern "C" { int arguments = count(KERNEL); }
+extern "C" void run(unsigned blocks, unsigned threads, const unsigned long long* addresses) {
+    static char stacks[32][1 << 16];
+    given = addresses, gridDim = {blocks, 1, 1}, blockDim = {threads, 1, 1};
+    for (blockIdx.x = blocks; blockIdx.x-- > 0;)
+        for (unsigned first = 0; first < threads; first += 32) {
+            for (unsigned lane = 0; lane < 32; lane++) {
+                if (!SHUFFLES) { threadIdx.x = first + lane; call(KERNEL); continue; }
+                getcontext(&lanes[lane]);
+                lanes[lane].uc_stack = {stacks[lane], 0, sizeof stacks[lane]}, lanes[lane].uc_link = &scheduler;
+                makecontext(&lanes[lane], [] { call(KERNEL), running--; }, 0);
+            }
+            for (running = SHUFFLES ? 32 : 0; running > 0;) {
+                if (running != 32) __builtin_trap();  // Some lanes left while others shuffle.
+                for (unsigned lane = 0; lane < 32; lane++)
+                    threadIdx.x = first + lane, swapcontext(&scheduler, &lanes[lane]);
+            }
+        }
+}
+)";
+
+struct _nvrtcProgram { std::string source, library; };
+
+static nvrtcResult size_of(const std::string& text, size_t* size) { return *size = text.size() + 1, NVRTC_SUCCESS; }
+static nvrtcResult copy(const std::string& text, char* to) { return strcpy(to, text.c_str()), NVRTC_SUCCESS; }
+
+nvrtcResult nvrtcVersion(int* major, int* minor) { return *major = 13, *minor = 0, NVRTC_SUCCESS; }
+nvrtcResult nvrtcGetProgramLogSize(nvrtcProgram, size_t* size) { return size_of("", size); }
+nvrtcResult nvrtcGetProgramLog(nvrtcProgram, char* to) { return copy("", to); }
+nvrtcResult nvrtcGetPTXSize(nvrtcProgram, size_t* size) { return size_of("", size); }
+nvrtcResult nvrtcGetPTX(nvrtcProgram, char* to) { return copy("", to); }
+nvrtcResult nvrtcGetCUBINSize(nvrtcProgram program, size_t* size) { return size_of(program->library, size); }
+nvrtcResult nvrtcGetCUBIN(nvrtcProgram program, char* to) { return copy(program->library, to); }
+nvrtcResult nvrtcDestroyProgram(nvrtcProgram* program) { return delete *program, NVRTC_SUCCESS; }
+
+nvrtcResult nvrtcCreateProgram(nvrtcProgram* program, const char* source, const char*, int, const char* const*,
+                               const char* const*) {
+    std::string body = strchr(source, '\n');
+    std::smatch name;
+    EXPECT(std::regex_search(body, name, std::regex("nwm_\\w+")));
+    std::string shuffles = body.find("__shfl") == std::string::npos ? "0" : "1";
+    *program = new _nvrtcProgram{PRELUDE + body + "\n#define KERNEL " + name.str() + "\n#define SHUFFLES " + shuffles + RUNNER};
+    return NVRTC_SUCCESS;
+}
+
+nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* const* options) {
+    EXPECT(count == 1 && options[0] == "--gpu-architecture=sm_" + setting("SIM_CAPABILITY", "90"));
+    static std::atomic<int> builds;
+    auto& library = program->library = setting("SIM_CACHE", ".") + "/" + std::to_string(std::hash<std::string>()(program->source));
+    if (access(library.c_str(), F_OK) == 0) return NVRTC_SUCCESS;
+    // A misaligned access faults, as it does on a GPU.
+    auto partial = library + "." + std::to_string(getpid()) + "." + std::to_string(builds++);
+    auto command = "g++ -x c++ - -O1 -w -shared -fPIC -fno-strict-aliasing -fno-gnu-unique -fsanitize=alignment "
+                   "-fsanitize-undefined-trap-on-error -o '" + partial + "'";
+    FILE* compiler = popen(command.c_str(), "w");
+    fputs(program->source.c_str(), compiler);
+    return pclose(compiler) == 0 && rename(partial.c_str(), library.c_str()) == 0 ? NVRTC_SUCCESS : NVRTC_ERROR_COMPILATION;
+}
+
+// cuBLASLt. Every object is a table of attributes, each of which must be given with its documented size.
+
+struct Table {
+    std::map<int, long long> values;
+    long long get(int attribute, long long otherwise = 0) const { return values.count(attribute) ? values.at(attribute) : otherwise; }
+};
+
+template <class T> static cublasStatus_t create(T* object, Table table = {}) { return *object = (T) new Table(table), CUBLAS_STATUS_SUCCESS; }
+
+static cublasStatus_t set(void* object, int attribute, const void* value, size_t size, bool is_long) {
+    if (size != (is_long ? 8 : 4)) return CUBLAS_STATUS_INVALID_VALUE;
+    ((Table*)object)->values[attribute] = is_long ? *(long long*)value : *(int*)value;
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cublasStatus_t cublasLtCreate(cublasLtHandle_t* handle) { return create(handle); }
+cublasStatus_t cublasLtMatmulPreferenceCreate(cublasLtMatmulPreference_t* wishes) { return create(wishes); }
+cublasStatus_t cublasLtMatmulPreferenceDestroy(cublasLtMatmulPreference_t wishes) { return delete (Table*)wishes, CUBLAS_STATUS_SUCCESS; }
+
+cublasStatus_t cublasLtMatmulDescCreate(cublasLtMatmulDesc_t* operation, cublasComputeType_t sums, cudaDataType_t scales) {
+    EXPECT(sums == CUBLAS_COMPUTE_32F && scales == CUDA_R_32F);
+    return create(operation);
+}
+
+cublasStatus_t cublasLtMatrixLayoutCreate(cublasLtMatrixLayout_t* layout, cudaDataType type, uint64_t rows, uint64_t cols, int64_t leading) {
+    EXPECT(leading >= (int64_t)rows);
+    return create(layout, {{{CUBLASLT_MATRIX_LAYOUT_TYPE, type}, {CUBLASLT_MATRIX_LAYOUT_ROWS, rows},
+                            {CUBLASLT_MATRIX_LAYOUT_COLS, cols}, {CUBLASLT_MATRIX_LAYOUT_LD, leading}}});
+}
+
+cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t object, cublasLtMatmulDescAttributes_t attribute, const void* value, size_t size) {
+    return set(object, attribute, value, size, attribute == CUBLASLT_MATMUL_DESC_BIAS_POINTER);
+}
+
+cublasStatus_t cublasLtMatrixLayoutSetAttribute(cublasLtMatrixLayout_t object, cublasLtMatrixLayoutAttribute_t attribute, const void* value, size_t size) {
+    return set(object, attribute, value, size, attribute == CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET);
+}
+
+cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t object, cublasLtMatmulPreferenceAttributes_t attribute, const void* value, size_t size) {
+    return set(object, attribute, value, size, attribute == CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES);
+}
+
+// The "algorithm" remembers the alignments that it was promised.
+cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDesc_t, cublasLtMatrixLayout_t, cublasLtMatrixLayout_t, cublasLtMatrixLayout_t,
+                                              cublasLtMatrixLayout_t, cublasLtMatmulPreference_t wishes, int, cublasLtMatmulHeuristicResult_t* best, int* found) {
+    *best = {}, *found = setting("SIM_FAULT", "") != "algorithms";
+    for (int i = 0; i < 4; i++) best->algo.data[i] = ((Table*)wishes)->get(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES + i, 256);
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+struct Matrix {
+    char* start;
+    long long size, rows, cols, down, across, batch, batch_stride;
+
+    Matrix(const void* start, cublasLtMatrixLayout_t layout, bool transpose, size_t alignment) : start((char*)start) {
+        auto& table = *(Table*)layout;
+        size = table.get(CUBLASLT_MATRIX_LAYOUT_TYPE) == CUDA_R_16BF ? 2 : 4;
+        rows = table.get(CUBLASLT_MATRIX_LAYOUT_ROWS), cols = table.get(CUBLASLT_MATRIX_LAYOUT_COLS);
+        down = 1, across = table.get(CUBLASLT_MATRIX_LAYOUT_LD);
+        batch = table.get(CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, 1), batch_stride = table.get(CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET);
+        EXPECT(((size_t)start | across * size | batch_stride * size) % alignment == 0);
+        EXPECT(within(allocations, (CUdeviceptr)start, at(batch - 1, rows - 1, cols - 1) + size - this->start));
+        if (transpose) std::swap(rows, cols), std::swap(down, across);
+    }
+
+    char* at(long long n, long long i, long long j) const { return start + (n * batch_stride + i * down + j * across) * size; }
+};
+
+static float load(const char* from, int size) {
+    unsigned bits = size == 2 ? *(unsigned short*)from << 16 : *(unsigned*)from;
+    return (float&)bits;
+}
+
+static void store(char* to, int size, float value) {
+    unsigned bits = (unsigned&)value;
+    if (size == 2) *(unsigned short*)to = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    else *(unsigned*)to = bits;
+}
+
+cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t operation, const void* alpha, const void* A, cublasLtMatrixLayout_t a_layout,
+                              const void* B, cublasLtMatrixLayout_t b_layout, const void* beta, const void* C, cublasLtMatrixLayout_t c_layout, void* D,
+                              cublasLtMatrixLayout_t d_layout, const cublasLtMatmulAlgo_t* algorithm, void* workspace, size_t workspace_bytes, cudaStream_t stream) {
+    auto& table = *(Table*)operation;
+    Matrix a(A, a_layout, table.get(CUBLASLT_MATMUL_DESC_TRANSA) == CUBLAS_OP_T, algorithm->data[0]);
+    Matrix b(B, b_layout, table.get(CUBLASLT_MATMUL_DESC_TRANSB) == CUBLAS_OP_T, algorithm->data[1]);
+    Matrix c(C, c_layout, false, algorithm->data[2]), d(D, d_layout, false, algorithm->data[3]);
+    bool biased = table.get(CUBLASLT_MATMUL_DESC_EPILOGUE) == CUBLASLT_EPILOGUE_BIAS;
+    auto bias = (char*)table.get(CUBLASLT_MATMUL_DESC_BIAS_POINTER);
+    EXPECT(a.size == 2 && b.size == 2 && a.cols == b.rows && a.rows == d.rows && b.cols == d.cols && a.batch == d.batch && b.batch == d.batch);
+    EXPECT(within(allocations, (CUdeviceptr)workspace, workspace_bytes) && (!biased || within(allocations, (CUdeviceptr)bias, d.rows * d.size)));
+    float scale = *(float*)alpha * (setting("SIM_FAULT", "") == "products" ? 1.2f : 1.0f), kept = *(float*)beta;
+    enqueue(stream, [=] {
+        for (long long n = 0; n < d.batch; n++)
+            for (long long j = 0; j < d.cols; j++)
+                for (long long i = 0; i < d.rows; i++) {
+                    float sum = 0;
+                    for (long long k = 0; k < a.cols; k++) sum += load(a.at(n, i, k), 2) * load(b.at(n, k, j), 2);
+                    sum = scale * sum + (kept ? kept * load(c.at(n, i, j), c.size) : 0);
+                    store(d.at(n, i, j), d.size, sum + (biased ? load(bias + i * d.size, d.size) : 0));
+                }
+    });
+    return CUBLAS_STATUS_SUCCESS;
+}
