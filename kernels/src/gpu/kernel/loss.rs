@@ -36,7 +36,7 @@ pub fn loss(
                 let (pixel, channel) = (col / channels / 2, col % channels);
                 let answer = pixel * channels + channel;
                 let error = prediction.get(row, answer + pixel * channels) - target.get(row, answer);
-                if col / channels % 2 == 0 {
+                if col == answer + pixel * channels {
                     squares += error * error;
                     d[i] = 2.0 * error * share * weight;
                 } else {

@@ -58,7 +58,7 @@ impl Matrix {
         let at = self.index(row, col);
         if comptime![self.shape.rounded] {
             let word = u32::cast_from(self.words[at / 2]);
-            f32::reinterpret(select(at % 2 == 0, word << 16, word & 0xffff_0000u32))
+            f32::reinterpret(select(at % 2 == 1, word & 0xffff_0000u32, word << 16))
         } else {
             f32::reinterpret(u32::cast_from(self.words[at]))
         }
