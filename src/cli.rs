@@ -131,6 +131,9 @@ pub struct TrainArgs {
     /// Resume even though a setting that changes what is learned differs
     #[arg(long)]
     pub allow_changes: bool,
+    /// Start this many ranks on this machine, without torchrun
+    #[arg(long, value_name = "N", value_parser = count(1024), overrides_with = "nproc")]
+    pub nproc: Option<usize>,
     /// Passes over the data
     #[arg(long, value_name = "N")]
     epochs: Option<u64>,

@@ -10,7 +10,8 @@ use nwm_datasets::split::Split;
 use nwm_datasets::training::{Source, TrainingSet};
 use nwm_eval::quick::{QuickSuite, Settings, TestSet};
 use nwm_eval::tokenizer::Tokenizer;
-use nwm_kernels::Engine;
+use nwm_kernels::ranks::Ranks;
+use nwm_kernels::{Engine, pulse};
 
 use crate::config::{Config, Dataset};
 use crate::log::grouped;
@@ -107,16 +108,29 @@ impl TrainingData {
         all.map(|((name, split), cache)| (name.clone(), split.fingerprint() + &cache.fingerprint)).collect()
     }
 
-    /// Encodes whatever the cache lacks, and returns how many frames that was.
-    pub fn encode(&self, tokenizer: &mut Tokenizer, scrutiny: Scrutiny, say: impl Fn(&str)) -> Result<usize> {
+    /// Encodes whatever the cache lacks, and returns how many frames that was. The ranks take turns by file.
+    pub fn encode(
+        &self,
+        tokenizer: &mut Tokenizer,
+        scrutiny: Scrutiny,
+        ranks: &Ranks,
+        say: impl Fn(&str),
+    ) -> Result<usize> {
         let mut encoded = 0;
         for ((name, split), cache) in self.splits.iter().zip(&self.caches) {
-            let gaps = cache.gaps(split, scrutiny);
-            if let missing @ 1.. = gaps.iter().map(Gap::frames).sum() {
+            let mut fill = |gaps: &[Gap]| {
+                cache.fill(split, gaps, ranks.leads(), |images| tokenizer.encode(images).inspect(|_| pulse::beat()))
+            };
+            let gaps = pulse::patiently(|| cache.gaps(split, scrutiny));
+            let (own, others): (Vec<_>, Vec<_>) =
+                gaps.into_iter().partition(|gap| gap.number % ranks.count() == ranks.rank());
+            if let missing @ 1.. = ranks.exchange(own.iter().map(Gap::frames).sum::<usize>())?.iter().sum() {
                 say(&format!("Encoding {} frames of {name} into {}", grouped(missing), cache.folder.display()));
-                cache.fill(split, &gaps, |images| tokenizer.encode(images))?;
                 encoded += missing;
             }
+            fill(&own).and_then(|()| ranks.meet())?;
+            // These are there by now, unless this node has its own copy of the frames, and so its own keys.
+            fill(&others)?;
         }
         Ok(encoded)
     }

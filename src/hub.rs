@@ -1,12 +1,13 @@
 //! Finding pretrained weights. This is the only code that uses the network.
 
 use std::env;
-use std::io::{IsTerminal, stderr};
+use std::io::Read;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use hf_hub::Cache;
-use hf_hub::api::sync::ApiBuilder;
+use hf_hub::{Cache, Repo};
+use nwm_datasets::{atomic, progress};
 use nwm_eval::tokenizer::Tokenizer;
 use nwm_kernels::Engine;
 use nwm_models::vae::{CONFIG_FILE, WEIGHTS_FILE};
@@ -46,13 +47,31 @@ fn snapshot(model: &str, files: &[&str]) -> Result<PathBuf> {
         folder = match cache.model(model.into()).get(file) {
             Some(path) => path,
             None if env::var("HF_HUB_OFFLINE").is_ok_and(|flag| flag == "1") => bail!("HF_HUB_OFFLINE is set"),
-            None => {
-                log::to_stderr(&format!("Downloading {file} of {model}"));
-                let api = ApiBuilder::from_env().with_cache_dir(cache.path().clone()).with_retries(3);
-                api.with_progress(stderr().is_terminal()).build()?.model(model.into()).download(file)?
-            }
+            None => download(&cache, model, file).with_context(|| format!("cannot fetch {file}"))?,
         };
         folder.pop();
     }
     Ok(folder)
+}
+
+/// The revision is asked for with a HEAD request, as Python's client does. `hf_hub`'s own client asks with a ranged
+/// GET, whose answer some mirrors strip of it.
+fn download(cache: &Cache, model: &str, file: &str) -> Result<PathBuf> {
+    log::to_stderr(&format!("Downloading {file} of {model}"));
+    let hub = env::var("HF_ENDPOINT").unwrap_or("https://huggingface.co".into());
+    let url = format!("{}/{model}/resolve/main/{file}", hub.trim_end_matches('/'));
+    let client = |redirects| ureq::builder().redirects(redirects).timeout_read(Duration::from_secs(300)).build();
+    let head = client(0).head(&url).call()?;
+    let revision = head
+        .header("x-repo-commit")
+        .filter(|hash| !hash.is_empty() && hash.chars().all(|digit| digit.is_ascii_hexdigit()));
+    let revision = revision.context("the hub names no revision")?;
+
+    let (body, mut bytes) = (client(5).get(&url).call()?, Vec::new());
+    let size = body.header("content-length").and_then(|size| size.parse().ok());
+    progress::bar("Downloading", size.unwrap_or(0)).wrap_read(body.into_reader()).read_to_end(&mut bytes)?;
+    let path = cache.path().join(Repo::model(model.into()).folder_name()).join("snapshots").join(revision).join(file);
+    atomic::write_file(&path, &bytes)?;
+    cache.model(model.into()).create_ref(revision)?;
+    Ok(path)
 }

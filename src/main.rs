@@ -7,6 +7,7 @@ mod config;
 mod data;
 mod hardware;
 mod hub;
+mod launch;
 mod log;
 mod memory;
 mod parity;
@@ -21,12 +22,28 @@ use clap::Parser;
 use nwm_kernels::EngineFailure;
 
 fn main() -> ExitCode {
-    match commands::run(cli::Cli::parse().command) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            log::to_stderr(&format!("error: {error:#}"));
-            ExitCode::from(if is_bad_input(&error) { 2 } else { 1 })
-        }
+    let Err(error) = commands::run(cli::Cli::parse().command) else { return ExitCode::SUCCESS };
+    if !error.is::<Signalled>() {
+        log::to_stderr(&format!("error: {error:#}"));
+        launch::tell_torchrun(&format!("{error:#}"));
+    }
+    ExitCode::from(exit_status(&error))
+}
+
+fn exit_status(error: &anyhow::Error) -> u8 {
+    match error.downcast_ref() {
+        Some(Signalled(signal)) => 128 + signal,
+        None => 1 + u8::from(is_bad_input(error)),
+    }
+}
+
+/// The run has saved and stopped, as this signal asked.
+#[derive(Debug)]
+struct Signalled(u8);
+
+impl fmt::Display for Signalled {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "stopped by signal {}", self.0)
     }
 }
 

@@ -1,43 +1,151 @@
-//! How much host memory training needs, and how much there is.
+//! Planning memory before step 1: how large a pass may be, and whether its blocks must be recomputed.
 
-use anyhow::{Result, ensure};
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Result, bail};
 use indicatif::HumanBytes;
-use nwm_kernels::{Device, Engine, Layout, Precision};
+use nwm_kernels::{Engine, EngineKind};
 use nwm_models::cdit::{BatchShape, Cdit};
 use nwm_models::denoiser::training_graph;
-use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
-/// Refuses a run that cannot fit. `snapshots` is how many copies of the weights it holds to save or evaluate them.
-pub fn check(model: &Cdit, shape: BatchShape, engine: Engine, snapshots: usize) -> Result<()> {
-    let graph = training_graph(model, shape);
-    let layout = Layout::of(&graph);
-    let copy = layout.padded_len() * size_of::<f32>();
-    // Weights, gradients, two moments, the EMA, and the products' copy of the weights.
-    let state = 5 * copy + if engine.precision() == Precision::Bf16 { copy / 2 } else { 0 };
-    let on_host = usize::from(engine.device() == Device::Cpu);
-    let parts = [on_host * state, on_host * engine.activation_bytes(&graph, &layout), snapshots * copy];
-    let (needed, limit) = (parts.iter().sum::<usize>() as u64, limit());
-    let [state, activations, snapshot] = parts.map(|bytes| HumanBytes(bytes as u64));
-    ensure!(
-        needed <= limit,
-        "training needs {} of memory ({state} of weights and optimizer, {activations} of activations, {snapshot} to \
-         save a checkpoint), and there is {}; choose a smaller model, image_size or batch_size",
-        HumanBytes(needed),
-        HumanBytes(limit),
-    );
-    Ok(())
+use crate::config::{Config, TokenizerChoice};
+
+const MIB: usize = 1 << 20;
+/// CUDA's context, the libraries' own buffers, the VAE and the evaluator.
+const GPU_RESERVE: usize = 3072 * MIB;
+
+pub struct MemoryPlan {
+    /// Every pass is padded to this.
+    pub shape: BatchShape,
+    pub recompute: bool,
+    /// For the log.
+    pub summary: String,
 }
 
-/// The machine's, or its container's if that is less.
-fn limit() -> u64 {
-    let system =
-        System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()));
-    system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory)
+/// Who needs the memory.
+#[derive(Clone, Copy)]
+pub struct Tenants {
+    pub ranks: usize,
+    /// The ranks on this machine.
+    pub neighbours: usize,
+    /// Whether they save checkpoints and evaluate, as a run does and a benchmark does not.
+    pub is_run: bool,
 }
 
-/// The most that this process has had resident, where the system tells.
+struct Budget {
+    place: &'static str,
+    parts: Vec<(&'static str, usize)>,
+    limit: usize,
+}
+
+impl Budget {
+    fn total(&self) -> usize {
+        self.parts.iter().map(|part| part.1).sum()
+    }
+
+    fn sum(&self) -> String {
+        let show = |bytes: usize| HumanBytes(bytes as u64);
+        let terms = Vec::from_iter(
+            self.parts.iter().filter(|part| part.1 > 0).map(|&(name, bytes)| format!("{} {name}", show(bytes))),
+        );
+        format!("{} = {} of {} {}", terms.join(" + "), show(self.total()), show(self.limit), self.place)
+    }
+}
+
+/// The largest pass that fits. More passes cost less than recomputing, so that comes last.
+pub fn plan(config: &Config, model: &Cdit, engine: Engine, tenants: Tenants) -> Result<MemoryPlan> {
+    let goals = config.datasets.values().filter(|it| it.train.is_some()).map(|it| it.goals_per_obs).max().unwrap_or(1);
+    let share = config.global_batch_size(tenants.ranks).div_ceil(tenants.ranks);
+    let mut sizes = Vec::from_iter((share.div_ceil(config.batch_size)..=share).map(|passes| share.div_ceil(passes)));
+    sizes.dedup();
+    let attempt = |observations: usize, recompute| -> Result<Result<MemoryPlan, String>> {
+        let shape = BatchShape { observations, samples: observations * goals };
+        let budgets = budgets(config, model, engine, tenants, (shape, recompute))?;
+        if let Some(over) = budgets.iter().find(|budget| budget.total() > budget.limit) {
+            return Ok(Err(over.sum()));
+        }
+        let (passes, sums) = (share.div_ceil(observations), Vec::from_iter(budgets.iter().map(Budget::sum)).join("; "));
+        let manner = if recompute { ", recomputing blocks" } else { "" };
+        Ok(Ok(MemoryPlan {
+            shape,
+            recompute,
+            summary: format!("{passes} × {observations} observations a step and rank{manner}: {sums}"),
+        }))
+    };
+    let can_recompute = engine.kind() == EngineKind::Fused;
+    if let Err(sum) = attempt(1, can_recompute)? {
+        bail!(
+            "training does not fit in memory, even one observation at a time: {sum}; choose a smaller model or image_size, or get more memory"
+        );
+    }
+    let recompute = attempt(1, false)?.is_err();
+    for observations in sizes {
+        if let Ok(plan) = attempt(observations, recompute)? {
+            return Ok(plan);
+        }
+    }
+    unreachable!("one observation fits")
+}
+
+fn budgets(
+    config: &Config,
+    model: &Cdit,
+    engine: Engine,
+    tenants: Tenants,
+    (shape, recompute): (BatchShape, bool),
+) -> Result<Vec<Budget>> {
+    let Tenants { ranks, neighbours, is_run } = tenants;
+    let (graph, layout) = (training_graph(model, shape, recompute), model.layout());
+    let (copy, evaluates) = (4 * layout.padded_len(), usize::from(is_run && config.eval_every > 0));
+    let mut training = vec![
+        ("weights and optimizer", engine.state_bytes(&layout, ranks)),
+        ("activations", engine.activation_bytes(&graph, &layout)?),
+        ("EMA being evaluated", evaluates * (copy + copy / 2)),
+    ];
+    let helpers = 200 * MIB + usize::from(is_run && config.tokenizer != TokenizerChoice::Pixels) * 700 * MIB;
+    // Rank 0 holds the weights, the EMA and both moments; each of the others one of them at a time.
+    let checkpoint = ("checkpoint being saved", usize::from(is_run) * (3 + neighbours) * copy);
+    let limit = config.memory_limit_gib.map_or_else(host_limit, |limit| (limit * (1024 * MIB) as f64) as usize);
+    let mut host = Budget {
+        place: "on the host",
+        parts: vec![checkpoint, ("program, VAE and evaluator", neighbours * helpers)],
+        limit,
+    };
+    let Some(limit) = engine.device_bytes() else {
+        host.parts.splice(..0, training.into_iter().map(|(name, bytes)| (name, neighbours * bytes)));
+        return Ok(vec![host]);
+    };
+    training.push(("reserve", GPU_RESERVE));
+    Ok(vec![Budget { place: "on the GPU", parts: training, limit }, host])
+}
+
+/// The least of the machine's memory, the limits of every control group around this process, and its address space.
+fn host_limit() -> usize {
+    let read = |path: &Path| fs::read_to_string(path).unwrap_or_default();
+    let number_after =
+        |text: String, label: &str| text.split_once(label)?.1.split_whitespace().next()?.parse::<usize>().ok();
+    let machine = number_after(read("/proc/meminfo".as_ref()), "MemTotal:").map(|kibibytes| kibibytes << 10);
+    let mut limits = vec![machine, number_after(read("/proc/self/limits".as_ref()), "Max address space")];
+    for line in read("/proc/self/cgroup".as_ref()).lines() {
+        let (root, file, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
+            [_, "", group] => ("/sys/fs/cgroup", "memory.max", group),
+            [_, "memory", group] => ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", group),
+            _ => continue,
+        };
+        let groups = Path::new(group.trim_start_matches('/')).ancestors();
+        limits.extend(groups.map(|group| read(&Path::new(root).join(group).join(file)).trim().parse().ok()));
+    }
+    limits.into_iter().flatten().min().unwrap_or(usize::MAX)
+}
+
+/// A field of what Linux says of this process.
+pub fn own_status(field: &str) -> Option<String> {
+    let status = fs::read_to_string("/proc/self/status").ok()?;
+    status.lines().find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(':')?.trim().into()))
+}
+
+/// The most that this process has had resident.
 pub fn peak_bytes() -> Option<u64> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let kibibytes = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?.trim().strip_suffix(" kB")?;
-    Some(kibibytes.parse::<u64>().ok()? * 1024)
+    Some(own_status("VmHWM")?.strip_suffix(" kB")?.parse::<u64>().ok()? * 1024)
 }

@@ -138,7 +138,8 @@ impl Case {
             [self.per_sample("input.noise")?, self.latents("input.step_noise", &[steps, self.samples], 1)?].concat();
         let mut noises = noises.chunks_exact(self.samples * self.model.latent_len());
         let sampler = Sampler::new(objective, Some(method), Some(steps))?;
-        let found = denoiser.sample(sampler, &self.conditions, || noises.next().unwrap_or_default().into())?;
+        let found =
+            denoiser.sample(sampler, &self.conditions, || noises.next().unwrap_or_default().into(), || false)?;
         Ok(relative_error(&found, &self.per_sample(expected)?))
     }
 
@@ -161,7 +162,7 @@ impl Case {
 
         let Settings { lr: rate, grad_clip, ema_decay, steps, .. } = self.settings;
         for step in 1..=steps as u64 {
-            denoiser.accumulate(&batch)?;
+            denoiser.accumulate(&batch, true)?;
             if step == 1 {
                 let (found, expected) =
                     (denoiser.network.read(Buffer::Gradients)?, self.file.weights(&self.model.layout(), "grad.")?);

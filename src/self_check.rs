@@ -35,7 +35,7 @@ fn train(engine: Engine) -> Result<Outcome> {
     let mut denoiser = Denoiser::new(MODEL, engine, random_weights(&MODEL, 0)?)?;
     let (mse, _) = denoiser.losses(&batch)?;
     for step in 1..=3 {
-        denoiser.accumulate(&batch)?;
+        denoiser.accumulate(&batch, true)?;
         let (betas, clip) = ([0.9, 0.999], Some(1.0));
         let update = Update { step, rate: 1e-3, betas, epsilon: 1e-8, weight_decay: 0.1, clip, ema_decay: 0.9 };
         denoiser.network.update(&update)?;

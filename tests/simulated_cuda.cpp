@@ -1,16 +1,20 @@
-// Stands in for the CUDA driver, NVRTC and cuBLASLt, so that the CUDA backend runs where there is no GPU.
+// Stands in for the CUDA driver, NVRTC, cuBLASLt and NCCL, so that the CUDA backend runs where there is no GPU.
 //
 // It is compiled against NVIDIA's headers. "NVRTC" hands the generated source to g++, a warp is 32 coroutines, and
-// the stream does nothing until it is waited for. It shows that calls are well formed and in order, not that a GPU
+// a stream does nothing until it is waited for. It shows that calls are well formed and in order, not that a GPU
 // or the real libraries accept them.
 //
-// SIM_CAPABILITY, SIM_DRIVER and SIM_MEMORY_MB describe the card. SIM_FAULT is a kernel whose launch fails,
+// SIM_CAPABILITY, SIM_DRIVER, SIM_MEMORY_MB and SIM_FREE_MB describe the card.
+// SIM_FAULT is a kernel whose launch fails,
 // `products` for wrong products, `algorithms` for a cuBLASLt that has none, or `init` for a driver that finds no card.
 // SIM_CACHE is a folder for compiled kernels.
 #include <cublasLt.h>
 #include <cuda.h>
 #include <dlfcn.h>
+#include <fcntl.h>
+#include <nccl.h>
 #include <nvrtc.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -29,15 +33,16 @@ static std::string setting(const char* name, const char* otherwise) { return get
 
 // The driver.
 
-struct CUevent_st { size_t after = 0; };
+struct CUstream_st { std::deque<std::function<void()>> queue; size_t given = 0; };
+struct CUevent_st { CUstream stream = nullptr; size_t after = 0; };
 struct CUfunc_st { void (*run)(unsigned, unsigned, const CUdeviceptr*); int arguments; std::string name; };
 
 static thread_local bool has_context;
-static std::deque<std::function<void()>> queue;
-static size_t finished, used;
+static std::deque<CUstream_st> streams;
+static size_t used;
 static std::map<CUdeviceptr, size_t> allocations, pinned;
 
-static size_t capacity() { return std::stoul(setting("SIM_MEMORY_MB", "4096")) << 20; }
+static size_t capacity(const char* which = "SIM_FREE_MB") { return std::stoul(setting(which, "4096")) << 20; }
 
 static bool within(const std::map<CUdeviceptr, size_t>& blocks, CUdeviceptr start, size_t bytes) {
     auto after = blocks.upper_bound(start);
@@ -46,13 +51,17 @@ static bool within(const std::map<CUdeviceptr, size_t>& blocks, CUdeviceptr star
 
 static CUresult enqueue(CUstream stream, std::function<void()> work) {
     EXPECT(has_context && stream);
-    queue.push_back(work);
+    stream->queue.push_back(work), stream->given++;
     return CUDA_SUCCESS;
 }
 
-static CUresult finish(size_t count) {
+static CUresult finish(CUevent_st event) {
     EXPECT(has_context);
-    for (; finished < count; finished++, queue.pop_front()) queue.front()();
+    while (event.stream && event.stream->given - event.stream->queue.size() < event.after) {
+        auto work = event.stream->queue.front();
+        event.stream->queue.pop_front();
+        work();
+    }
     return CUDA_SUCCESS;
 }
 
@@ -62,15 +71,19 @@ CUresult cuInit(unsigned) { return setting("SIM_FAULT", "") == "init" ? CUDA_ERR
 CUresult cuDriverGetVersion(int* version) { return give(version, std::stoi(setting("SIM_DRIVER", "13000"))); }
 CUresult cuDeviceGet(CUdevice* device, int ordinal) { return give(device, ordinal); }
 CUresult cuDeviceGetName(char* name, int size, CUdevice) { return strncpy(name, "Simulated GPU", size), CUDA_SUCCESS; }
-CUresult cuDeviceTotalMem(size_t* bytes, CUdevice) { return give(bytes, capacity()); }
+CUresult cuDeviceTotalMem(size_t* bytes, CUdevice) { return give(bytes, capacity("SIM_MEMORY_MB")); }
 CUresult cuMemGetInfo(size_t* free, size_t* total) { return give(free, capacity() - used), give(total, capacity()); }
-CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) { return give(context, &queue); }
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) { return give(context, &streams); }
 CUresult cuCtxSetCurrent(CUcontext context) { return give(&has_context, context != nullptr); }
-CUresult cuStreamCreate(CUstream* stream, unsigned) { return give(stream, &queue); }
-CUresult cuStreamSynchronize(CUstream) { return finish(finished + queue.size()); }
+CUresult cuDeviceGetCount(int* count) { return give(count, 2); }
+CUresult cuCtxGetStreamPriorityRange(int* least, int* greatest) { return give(least, 0), give(greatest, -5); }
+CUresult cuStreamCreate(CUstream* stream, unsigned) { return give(stream, &streams.emplace_back()); }
+CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int) { return cuStreamCreate(stream, flags); }
+CUresult cuStreamSynchronize(CUstream stream) { return finish({stream, stream->given}); }
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) { return enqueue(stream, [then = *event] { finish(then); }); }
 CUresult cuEventCreate(CUevent* event, unsigned) { return give(event, new CUevent_st); }
-CUresult cuEventRecord(CUevent event, CUstream) { return give(&event->after, finished + queue.size()); }
-CUresult cuEventSynchronize(CUevent event) { return finish(event->after); }
+CUresult cuEventRecord(CUevent event, CUstream stream) { return *event = {stream, stream->given}, CUDA_SUCCESS; }
+CUresult cuEventSynchronize(CUevent event) { return finish(*event); }
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
     int capability = std::stoi(setting("SIM_CAPABILITY", "90"));
@@ -86,7 +99,7 @@ CUresult cuMemAlloc(CUdeviceptr* address, size_t bytes) {
 }
 
 CUresult cuMemFree(CUdeviceptr address) {
-    EXPECT(has_context && queue.empty());
+    EXPECT(has_context && streams[0].queue.empty());
     used -= allocations.at(address);
     allocations.erase(address);
     return free((void*)address), CUDA_SUCCESS;
@@ -328,4 +341,52 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t operation, 
                 }
     });
     return CUBLAS_STATUS_SUCCESS;
+}
+
+// NCCL. The ranks meet in a file that all of them map, with a slot for each.
+
+struct ncclComm {
+    static const size_t SLOT = 1 << 18;
+    struct Shared { std::atomic<int> arrivals; float slots[8][SLOT]; }* shared;
+    int ranks, rank, meetings;
+
+    void meet() {
+        for (shared->arrivals++, meetings++; shared->arrivals < meetings * ranks;) usleep(50);
+    }
+};
+
+const char* ncclGetLastError(ncclComm_t) { return ""; }
+
+ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
+    return close(mkstemp(strcpy(id->internal, "/tmp/simulated-nccl-XXXXXX"))), ncclSuccess;
+}
+
+ncclResult_t ncclCommInitRank(ncclComm_t* comm, int ranks, ncclUniqueId id, int rank) {
+    int file = open(id.internal, O_RDWR);
+    EXPECT(has_context && ftruncate(file, sizeof(ncclComm::Shared)) == 0);
+    auto shared = (ncclComm::Shared*)mmap(nullptr, sizeof(ncclComm::Shared), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    (*comm = new ncclComm{shared, ranks, rank, 0})->meet();
+    return unlink(id.internal), ncclSuccess;
+}
+
+static ncclResult_t exchange(ncclComm_t comm, cudaStream_t stream, const void* from, size_t count, std::function<void()> take) {
+    EXPECT(count <= ncclComm::SLOT && within(allocations, (CUdeviceptr)from, 4 * count));
+    enqueue(stream, [=] { memcpy(comm->shared->slots[comm->rank], from, 4 * count), comm->meet(), take(), comm->meet(); });
+    return ncclSuccess;
+}
+
+ncclResult_t ncclReduceScatter(const void* from, void* to, size_t count, ncclDataType_t type, ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
+    EXPECT(type == ncclFloat32 && op == ncclSum && to == (float*)from + comm->rank * count);
+    return exchange(comm, stream, from, count * comm->ranks, [=] {
+        memset(to, 0, 4 * count);
+        for (int rank = 0; rank < comm->ranks; rank++)
+            for (size_t i = 0; i < count; i++) ((float*)to)[i] += comm->shared->slots[rank][comm->rank * count + i];
+    });
+}
+
+ncclResult_t ncclAllGather(const void* from, void* to, size_t count, ncclDataType_t type, ncclComm_t comm, cudaStream_t stream) {
+    EXPECT(type == ncclFloat32 && from == (float*)to + comm->rank * count && within(allocations, (CUdeviceptr)to, 4 * count * comm->ranks));
+    return exchange(comm, stream, from, count, [=] {
+        for (int rank = 0; rank < comm->ranks; rank++) memcpy((float*)to + rank * count, comm->shared->slots[rank], 4 * count);
+    });
 }

@@ -74,6 +74,8 @@ pub enum Scrutiny {
 
 /// Frames that the cache lacks.
 pub struct Gap {
+    /// Among all of the split's runs, lacking or not.
+    pub number: usize,
     trajectory: usize,
     frames: Range<usize>,
     scrutiny: Scrutiny,
@@ -131,26 +133,27 @@ impl LatentCache {
         self.folder.join(format!("{:032x}", self.keys[trajectory][frame / RUN]))
     }
 
-    fn lacks(&self, Gap { trajectory, frames, scrutiny }: &Gap) -> bool {
+    fn lacks(&self, Gap { trajectory, frames, scrutiny, .. }: &Gap) -> bool {
         let expected = (frames.len() * self.record_bytes) as u64;
         !fs::metadata(self.path(*trajectory, frames.start)).is_ok_and(|file| file.len() == expected)
             || (*scrutiny == Scrutiny::Checksums && frames.clone().any(|frame| self.read(*trajectory, frame).is_err()))
     }
 
     pub fn gaps(&self, split: &Split, scrutiny: Scrutiny) -> Vec<Gap> {
-        let trajectories = split.trajectories.par_iter().enumerate();
-        let all = trajectories
-            .flat_map_iter(|(trajectory, it)| runs(it).map(move |frames| Gap { trajectory, frames, scrutiny }));
-        all.filter(|gap| self.lacks(gap)).collect()
+        let all =
+            split.trajectories.iter().enumerate().flat_map(|(index, it)| runs(it).map(move |frames| (index, frames)));
+        let all = all.enumerate().map(|(number, (trajectory, frames))| Gap { number, trajectory, frames, scrutiny });
+        Vec::from_iter(all).into_par_iter().filter(|gap| self.lacks(gap)).collect()
     }
 
     pub fn fill(
         &self,
         split: &Split,
         gaps: &[Gap],
+        show_progress: bool,
         mut encode: impl FnMut(&[RgbImage]) -> Result<Vec<Posterior>>,
     ) -> Result<()> {
-        let bar = progress::bar("Encoding frames", gaps.iter().map(Gap::frames).sum());
+        let bar = progress::bar_if(show_progress, "Encoding frames", gaps.iter().map(Gap::frames).sum());
         for gap in gaps {
             // Another run may have got there first.
             if self.lacks(gap) {

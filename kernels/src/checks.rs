@@ -207,7 +207,7 @@ impl Check {
         })?)?;
         let result = network.forward(&forward, &Vec::from_iter(forward_inputs.iter().map(Vec::as_slice)))?;
         for _ in 0..2 * usize::from(self.trains) {
-            network.accumulate(&training, &Vec::from_iter(inputs.iter().map(Vec::as_slice)))?;
+            network.accumulate(&training, &Vec::from_iter(inputs.iter().map(Vec::as_slice)), false)?;
         }
         Ok((result, network.read(Buffer::Gradients)?))
     }

@@ -6,9 +6,10 @@ use anyhow::{Context, Result, ensure};
 use nwm_graph::{Graph, Layout, Network, Weights};
 use serde::{Deserialize, Serialize};
 
-use crate::cpu;
-use crate::gpu::{GpuNetwork, cuda};
+use crate::cpu::{self, CpuNetwork};
+use crate::gpu::{GpuNetwork, Program, cuda};
 use crate::plan::{Pass, Plan};
+use crate::ranks::{Ranks, Replicated};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -127,24 +128,54 @@ impl Engine {
     }
 
     pub fn load(self, weights: Weights) -> Result<Box<dyn Network>> {
-        match (self.kind, self.device) {
-            (EngineKind::Fused, Device::Cpu) => Ok(Box::new(cpu::CpuNetwork::new(weights, self.precision)?)),
-            (EngineKind::Fused, Device::Cuda) => Ok(Box::new(GpuNetwork::<cuda::Cuda>::new(weights)?)),
-            (EngineKind::Burn, Device::Cpu) => nwm_burn::on_cpu(weights),
+        self.load_among(weights, None)
+    }
+
+    /// One network that `ranks` train together. Each must give the same weights.
+    pub fn load_among(self, weights: Weights, ranks: Option<&Ranks>) -> Result<Box<dyn Network>> {
+        let ranks = ranks.filter(|ranks| ranks.count() > 1);
+        let plain = match (self.kind, self.device) {
+            (EngineKind::Fused, Device::Cpu) => return Ok(Box::new(CpuNetwork::new(weights, self.precision, ranks)?)),
+            (EngineKind::Fused, Device::Cuda) => return Ok(Box::new(GpuNetwork::<cuda::Cuda>::new(weights, ranks)?)),
+            #[cfg(feature = "vulkan")]
+            (_, Device::Vulkan) => return Ok(Box::new(GpuNetwork::<crate::gpu::vulkan::Vulkan>::new(weights, ranks)?)),
+            (EngineKind::Burn, Device::Cpu) => nwm_burn::on_cpu(weights)?,
             (EngineKind::Burn, Device::Cuda) => {
                 let cuda::System { card, toolkit } = cuda::System::get()?;
                 toolkit.show_headers_to_burn()?;
                 // TF32 came with the same generation as bf16.
-                nwm_burn::on_cuda(weights, card.has_bf16())
+                nwm_burn::on_cuda(weights, card.ordinal, card.has_bf16())?
             }
-            #[cfg(feature = "vulkan")]
-            (_, Device::Vulkan) => Ok(Box::new(GpuNetwork::<crate::gpu::vulkan::Vulkan>::new(weights)?)),
+        };
+        Ok(match ranks {
+            Some(ranks) => Box::new(Replicated(plain, ranks.clone())),
+            None => plain,
+        })
+    }
+
+    /// Bytes of weights, gradients and optimizer state that one of `ranks` holds.
+    pub fn state_bytes(self, layout: &Layout, ranks: usize) -> usize {
+        let (copy, rounded) = (4 * layout.padded_len(), usize::from(self.precision == Precision::Bf16));
+        match self.kind {
+            EngineKind::Fused => 2 * copy + rounded * copy / 2 + 3 * copy / ranks,
+            // With a second set of gradients while they are added up.
+            EngineKind::Burn => 6 * copy,
         }
     }
 
-    /// Bytes of activations that a training pass of the fused engine holds. The burn engine holds more.
-    pub fn activation_bytes(self, graph: &Graph, layout: &Layout) -> usize {
-        Plan::new(graph, layout, self.precision, Pass::Training { accumulate: false }).arena_bytes
+    /// Bytes of activations that a training pass holds: exact for the fused engine, and a guess for the other.
+    pub fn activation_bytes(self, graph: &Graph, layout: &Layout) -> Result<usize> {
+        let pass = Pass::Training { accumulate: false };
+        Ok(match (self.kind, self.device) {
+            (EngineKind::Fused, Device::Cpu) => Plan::new(graph, layout, self.precision, pass).arena_bytes,
+            (EngineKind::Fused, _) => Program::new(graph, layout, pass, None)?.arena_bytes,
+            (EngineKind::Burn, _) => 4 * Plan::new(graph, layout, self.precision, pass).arena_bytes,
+        })
+    }
+
+    /// The memory of its GPU, if that is apart from the host's.
+    pub fn device_bytes(self) -> Option<usize> {
+        (self.device == Device::Cuda).then(cuda::System::get)?.ok().map(|system| system.card.memory_bytes)
     }
 }
 

@@ -6,6 +6,7 @@ mod engine;
 pub mod gpu;
 mod plan;
 pub mod profile;
+pub mod ranks;
 
 pub use engine::{Device, Engine, EngineKind, Precision};
 pub use nwm_graph::*;

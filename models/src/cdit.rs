@@ -98,7 +98,7 @@ impl Cdit {
         let conditioning = Conditioning { past, observation, style: g.activate(condition, Activation::Silu) };
 
         for index in 0..depth {
-            x = self.block(g, &format!("blocks.{index}"), x, &conditioning);
+            x = g.recomputable(|g| self.block(g, &format!("blocks.{index}"), x, &conditioning));
         }
         let [shift, scale] = dense(g, "final_layer.adaLN_modulation.1", conditioning.style, 2 * width).chunks();
         let x = g.styled_norm(x, shift, scale);

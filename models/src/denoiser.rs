@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use nwm_kernels::{Engine, Graph, Loss, LossTerms, Network, Recorder, Value, Weights};
 
 use crate::cdit::{BatchShape, Cdit, SCALAR_FEATURES};
@@ -72,15 +72,16 @@ fn features(scalars: impl Iterator<Item = f32>) -> Vec<f32> {
         .collect()
 }
 
-fn with_loss(model: &Cdit, g: &mut Recorder, shape: BatchShape) -> Value {
+fn with_loss(model: &Cdit, g: &mut Recorder, shape: BatchShape, recompute: bool) -> Value {
+    g.recompute = recompute;
     let prediction = model.forward(g, shape);
     let [target, clean] = [(); 2].map(|_| g.input(prediction.rows, prediction.cols / 2));
     let terms = g.input(shape.samples, LossTerms::COLUMNS);
     g.loss(Loss { prediction, target, clean, terms, channels: model.channels })
 }
 
-pub fn training_graph(model: &Cdit, shape: BatchShape) -> Graph {
-    Graph::record(|g| with_loss(model, g, shape))
+pub fn training_graph(model: &Cdit, shape: BatchShape, recompute: bool) -> Graph {
+    Graph::record(|g| with_loss(model, g, shape, recompute))
 }
 
 pub struct Denoiser {
@@ -92,7 +93,11 @@ pub struct Denoiser {
 
 impl Denoiser {
     pub fn new(model: Cdit, engine: Engine, weights: Weights) -> Result<Self> {
-        Ok(Self { model, network: engine.load(weights)?, predicting: Graphs::new(), training: Graphs::new() })
+        Ok(Self::over(model, engine.load(weights)?))
+    }
+
+    pub fn over(model: Cdit, network: Box<dyn Network>) -> Self {
+        Self { model, network, predicting: Graphs::new(), training: Graphs::new() }
     }
 
     /// One model call. `noisy` is `[samples, side, side, channels]`, with a level for each sample.
@@ -106,30 +111,36 @@ impl Denoiser {
     }
 
     /// Draws a latent for each sample. `noise` gives `[samples, side, side, channels]`, first for the start.
+    /// It fails at the next model call once `cancelled` holds.
     pub fn sample(
         &mut self,
         sampler: Sampler,
         conditions: &Conditions,
         mut noise: impl FnMut() -> Vec<f32>,
+        cancelled: impl Fn() -> bool,
     ) -> Result<Vec<f32>> {
-        let model = |noisy: &[f32], level| self.estimate(conditions, noisy, &vec![level; conditions.samples.len()]);
+        let model = |noisy: &[f32], level| {
+            ensure!(!cancelled(), "sampling was cancelled");
+            self.estimate(conditions, noisy, &vec![level; conditions.samples.len()])
+        };
         sampler.sample(noise(), model, noise)
     }
 
     /// Each example's mean squared error and variational bound.
     pub fn losses(&mut self, batch: &Batch) -> Result<(Vec<f32>, Vec<f32>)> {
-        let graph = self.training.get(batch.shape, |g| with_loss(&self.model, g, batch.shape));
+        let graph = self.training.get(batch.shape, |g| with_loss(&self.model, g, batch.shape, false));
         Ok(self.network.forward(graph, &batch.inputs())?.chunks_exact(3).map(|row| (row[0], row[1])).unzip())
     }
 
-    /// Takes now what the device needs to train on batches of this shape.
-    pub fn reserve(&mut self, shape: BatchShape) -> Result<()> {
-        self.network.reserve(self.training.get(shape, |g| with_loss(&self.model, g, shape)))
+    /// Takes now what the device needs to train on batches of this shape, and settles whether their blocks are
+    /// recomputed in the backward pass.
+    pub fn reserve(&mut self, shape: BatchShape, recompute: bool) -> Result<()> {
+        self.network.reserve(self.training.get(shape, |g| with_loss(&self.model, g, shape, recompute)))
     }
 
     /// Adds a batch's gradients to those of the step under way.
-    pub fn accumulate(&mut self, batch: &Batch) -> Result<()> {
-        let graph = self.training.get(batch.shape, |g| with_loss(&self.model, g, batch.shape));
-        self.network.accumulate(graph, &batch.inputs())
+    pub fn accumulate(&mut self, batch: &Batch, ends_step: bool) -> Result<()> {
+        let graph = self.training.get(batch.shape, |g| with_loss(&self.model, g, batch.shape, false));
+        self.network.accumulate(graph, &batch.inputs(), ends_step)
     }
 }

@@ -24,18 +24,34 @@ resume() {
   done
   cmp "$scratch"/{whole,halves}/checkpoints/latest/ema.safetensors
 }
-export -f resume
+
+# NCCL refuses two ranks on one GPU unless it takes them for two hosts.
+two_ranks() {
+  local rank port=$((20000 + $$ % 10000))
+  for rank in 1 0; do
+    RANK=$rank WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT=$port NCCL_HOSTID=nwm-$rank NCCL_SOCKET_IFNAME=lo \
+      "$nwm" train configs/quickstart.yaml --device "$device" --engine fused --max-steps 20 --set global_batch_size=8 \
+      --set results_dir="$scratch" --set run_name=pair --eval-every 0 --set datasets.room.synth.trajectories=10 &
+  done
+  wait -n && wait -n && python3 -c '
+import json, sys
+one, two = (json.loads(open(path).readlines()[-1])["loss"] for path in sys.argv[1:])
+print("loss on one rank and on two:", one, two)
+sys.exit(not abs(two / one - 1) < 0.02)' "$scratch"/{whole,pair}/metrics.jsonl
+}
+export -f resume two_ranks
 export nwm device scratch
 
 fused=(--device "$device" --engine fused)
 size=(--model CDiT-XL/2 --batch-size 16)
 [ "$device" = cuda ] || size=(--image-size 64)
 stage "start-up check" 25 "$nwm" doctor "${fused[@]}"
-stage "each operation, the VAE and the evaluator" 85 "$nwm" doctor --operations "${fused[@]}"
+stage "each operation, the VAE and the evaluator" 70 "$nwm" doctor --operations "${fused[@]}"
 stage "parity, fused engine" 25 "$nwm" doctor --parity tests/parity "${fused[@]}"
 stage "a short run with a resume" 45 bash -c resume
+stage "two ranks on one device" 30 bash -c two_ranks
 stage "time for each operation" 45 "$nwm" bench train --profile "${size[@]}" "${fused[@]}"
-stage "parity, burn engine" 60 "$nwm" doctor --parity tests/parity --device "$device" --engine burn
+stage "parity, burn engine" 50 "$nwm" doctor --parity tests/parity --device "$device" --engine burn
 
 echo "== summary$summary"
 [[ $summary != *FAILED* ]]

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use serde_json::{Value, json};
 
 use super::{Checkpoint, Fingerprints};
-use crate::config::Config;
+use crate::config::{Config, dotted};
 
 /// What a setting decides, from least to most.
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
@@ -60,7 +60,7 @@ impl Checkpoint {
 fn settings(config: &Config, fingerprints: &Fingerprints) -> Result<Settings> {
     let (tree, mut flat) = (config.to_tree()?, Settings::new());
     for (gravity, keys) in KEYS {
-        keys.iter().for_each(|&key| flatten(key.into(), &tree[key], gravity, &mut flat));
+        keys.iter().for_each(|&key| add(json!({ key: tree[key] }), gravity, &mut flat));
     }
     flat.insert("tokenizer".into(), (Gravity::Meaning, json!(fingerprints.tokenizer)));
     for (name, fingerprint) in &fingerprints.datasets {
@@ -73,16 +73,11 @@ fn settings(config: &Config, fingerprints: &Fingerprints) -> Result<Settings> {
             "goals_per_obs": dataset.goals_per_obs,
             "metric_waypoint_spacing": dataset.metric_waypoint_spacing,
         });
-        flatten(format!("datasets.{name}"), &own, Gravity::Learning, &mut flat);
+        add(json!({ "datasets": { name: own } }), Gravity::Learning, &mut flat);
     }
     Ok(flat)
 }
 
-fn flatten(key: String, value: &Value, gravity: Gravity, flat: &mut Settings) {
-    match value {
-        Value::Object(entries) => {
-            entries.iter().for_each(|(inner, value)| flatten(format!("{key}.{inner}"), value, gravity, flat))
-        }
-        value => drop(flat.insert(key, (gravity, value.clone()))),
-    }
+fn add(tree: Value, gravity: Gravity, flat: &mut Settings) {
+    flat.extend(dotted(&tree).into_iter().map(|(key, value)| (key, (gravity, value.clone()))));
 }

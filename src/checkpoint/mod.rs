@@ -2,17 +2,17 @@
 
 mod changes;
 mod shelf;
+mod snapshot;
 mod source;
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use nwm_datasets::{atomic, checksum};
-use nwm_kernels::{Buffer, Layout, Network, Weights};
-use nwm_models::tensor_file::{self, TensorFile};
+use nwm_datasets::checksum;
+use nwm_kernels::{Buffer, Network};
+use nwm_models::tensor_file::TensorFile;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -20,6 +20,7 @@ use serde_json::Value;
 use crate::config::Config;
 pub use changes::Gravity;
 pub use shelf::{Shelf, step_name};
+pub use snapshot::{Snapshot, await_writes};
 pub use source::Source;
 
 const FORMAT_VERSION: u64 = 1;
@@ -101,55 +102,13 @@ impl Checkpoint {
         config.with_context(|| format!("cannot use the config in {}", self.folder.join(STATE_FILE).display()))
     }
 
-    pub fn restore(&self, layout: &Arc<Layout>, network: &mut dyn Network) -> Result<()> {
+    pub fn restore(&self, network: &mut dyn Network) -> Result<()> {
         for (name, buffers) in FILES {
             let file = TensorFile::open(&self.folder.join(name))?;
             for &(prefix, buffer) in buffers {
-                network.write(buffer, file.weights(layout, prefix)?)?;
+                network.write(buffer, file.weights(network.layout(), prefix)?)?;
             }
         }
         Ok(())
-    }
-}
-
-/// A copy of a run's state, which training can go on past while it is written.
-pub struct Snapshot {
-    state: State,
-    /// In the order of [`FILES`].
-    files: Vec<Vec<(&'static str, Weights)>>,
-}
-
-impl Snapshot {
-    pub fn take(
-        network: &mut dyn Network,
-        progress: Progress,
-        config: &Config,
-        fingerprints: &Fingerprints,
-    ) -> Result<Self> {
-        let mut files = Vec::new();
-        for (_, buffers) in FILES {
-            files.push(
-                buffers.iter().map(|&(prefix, buffer)| Ok((prefix, network.read(buffer)?))).collect::<Result<_>>()?,
-            );
-        }
-        let (config, fingerprints) = (config.to_tree()?, fingerprints.clone());
-        let state =
-            State { format_version: FORMAT_VERSION, progress, config, fingerprints, checksums: BTreeMap::new() };
-        Ok(Self { state, files })
-    }
-
-    fn write(self, folder: &Path) -> Result<()> {
-        let Self { mut state, files } = self;
-        atomic::write_folder(folder, |folder| {
-            for ((name, _), sets) in FILES.into_iter().zip(files) {
-                let finite = |weights: &Weights| weights.flat().iter().fold(true, |all, value| all & value.is_finite());
-                ensure!(sets.iter().all(|(_, weights)| finite(weights)), "the weights are not finite");
-                let file = File::create_new(folder.join(name))?;
-                tensor_file::write(&sets, &file)?;
-                file.sync_all()?;
-                state.checksums.insert(name.into(), checksum::of_files(&[folder.join(name)])?);
-            }
-            atomic::write_file(&folder.join(STATE_FILE), &serde_json::to_vec_pretty(&state)?)
-        })
     }
 }

@@ -29,6 +29,10 @@ impl Shelf {
         Self { folder: run_folder.join("checkpoints") }
     }
 
+    pub fn path_of(&self, step: u64) -> PathBuf {
+        self.folder.join(step_name(step))
+    }
+
     fn entries(&self) -> Result<Vec<(String, PathBuf)>> {
         if !self.folder.exists() {
             return Ok(Vec::new());
@@ -92,8 +96,8 @@ impl Shelf {
     }
 
     /// Older checkpoints go only once the new one is safe on disk.
-    pub fn add(&self, snapshot: Snapshot, keep_last: usize, keep_every: u64) -> Result<PathBuf> {
-        let folder = self.folder.join(step_name(snapshot.state.progress.step));
+    pub fn add(&self, snapshot: &mut Snapshot, keep_last: usize, keep_every: u64) -> Result<PathBuf> {
+        let folder = self.path_of(snapshot.state.progress.step);
         snapshot.write(&folder)?;
         self.tidy()?;
         for (step, old) in self.list()?.into_iter().skip(keep_last).filter(|(step, _)| !step.is_multiple_of(keep_every))

@@ -12,12 +12,14 @@ use nwm_datasets::training::{Drawn, Goal};
 use nwm_eval::metrics::{Metric, Scorer};
 use nwm_kernels::Engine;
 use nwm_kernels::profile::{self, Timing};
+use nwm_models::cdit::{BatchShape, Cdit};
 use nwm_models::denoiser::{Conditions, Denoiser};
 use nwm_models::init::random_weights;
 use serde_json::json;
 
 use crate::cli::{BenchArgs, Job};
 use crate::config::Config;
+use crate::memory::{MemoryPlan, Tenants};
 use crate::train::batches::Recipe;
 use crate::{hub, memory};
 
@@ -35,7 +37,7 @@ pub fn bench(args: BenchArgs) -> Result<()> {
         "lr": 8e-5, "grad_clip_val": 10.0, "datasets": { "bench": { "data_folder": ".", "train": "." } },
     });
     let config = Config::from_tree(settings, &args.set)?;
-    let engine = args.hardware.engine(config.precision)?;
+    let engine = args.hardware.engine(config.precision, None)?;
     let started = Instant::now();
     let (samples, mut step) = match args.job {
         Job::Train => train(&config, engine)?,
@@ -83,17 +85,22 @@ fn normal(len: usize) -> Vec<f32> {
     draws::normal(&mut draws::stream(0, Purpose::Observation, 0), len)
 }
 
-fn recipe(config: &Config) -> Result<Recipe> {
+fn model(config: &Config) -> Result<Cdit> {
     ensure!(config.image_size.is_multiple_of(LATENT_STRIDE), "--image-size must be a multiple of {LATENT_STRIDE}");
-    Ok(Recipe::new(config, config.cdit(config.image_size / LATENT_STRIDE, LATENT_CHANNELS)?))
+    config.cdit(config.image_size / LATENT_STRIDE, LATENT_CHANNELS)
 }
 
 fn train(config: &Config, engine: Engine) -> Result<Work<'_>> {
-    let recipe = recipe(config)?;
-    let Recipe { model, shape, .. } = recipe;
-    memory::check(&model, shape, engine, 0)?;
+    let model = model(config)?;
+    let MemoryPlan { shape, recompute, summary } =
+        memory::plan(config, &model, engine, Tenants { ranks: 1, neighbours: 1, is_run: false })?;
+    ensure!(
+        shape.observations == config.batch_size,
+        "this --batch-size does not fit in one pass; a run would take {summary}"
+    );
+    let recipe = Recipe::new(config, model, shape);
     let mut denoiser = Denoiser::new(model, engine, random_weights(&model, 0)?)?;
-    denoiser.reserve(shape)?;
+    denoiser.reserve(shape, recompute)?;
     let goal = |_| Goal { latent: normal(model.latent_len()), action: [0.5, -0.2, 0.1, 0.3] };
     let observation = |_| Drawn {
         context: normal(model.context * model.latent_len()),
@@ -104,7 +111,7 @@ fn train(config: &Config, engine: Engine) -> Result<Work<'_>> {
     let mut step = 0;
     let work = move || {
         step += 1;
-        denoiser.accumulate(&batch)?;
+        denoiser.accumulate(&batch, true)?;
         denoiser.network.update(&config.update(step))?;
         ensure!(
             denoiser.network.reports()?[0].gradient_norm.is_finite(),
@@ -116,7 +123,8 @@ fn train(config: &Config, engine: Engine) -> Result<Work<'_>> {
 }
 
 fn sample(config: &Config, engine: Engine) -> Result<Work<'_>> {
-    let Recipe { model, shape, .. } = recipe(config)?;
+    let (model, observations) = (model(config)?, config.batch_size);
+    let shape = BatchShape { observations, samples: observations * config.datasets["bench"].goals_per_obs };
     let mut denoiser = Denoiser::new(model, engine, random_weights(&model, 0)?)?;
     let conditions = Conditions {
         contexts: normal(shape.observations * model.context * model.latent_len()),

@@ -10,6 +10,7 @@ use serde_json::json;
 use crate::cli::{ConfigArgs, EncodeArgs, SynthArgs};
 use crate::config::Config;
 use crate::data::TrainingData;
+use crate::launch::{self, Team};
 use crate::log::{grouped, to_stderr};
 use crate::{data, hub};
 
@@ -53,12 +54,17 @@ fn census_of(config: &Config) -> Result<Census> {
 
 pub fn encode(EncodeArgs { config: args, hardware }: EncodeArgs) -> Result<()> {
     let config = Config::read(&args.config, &args.overrides.set)?;
-    let (engine, splits) = (hardware.engine(config.precision)?, data::training_splits(&config)?);
-    let frames: usize = splits.values().flat_map(|split| &split.trajectories).map(|it| it.poses.len()).sum();
-    let mut tokenizer = hub::tokenizer(&config, engine)?;
-    config.cdit(tokenizer.side, tokenizer.channels)?;
-    let training = TrainingData::open(&config, splits, &tokenizer.format()?)?;
-    let (encoded, folder) = (training.encode(&mut tokenizer, Scrutiny::Checksums, to_stderr)?, config.cache_dir());
+    let counts = launch::with_team(config.timeouts, None, |Team { ranks, .. }| {
+        let (engine, splits) = (hardware.engine(config.precision, Some(ranks))?, data::training_splits(&config)?);
+        let frames: usize = splits.values().flat_map(|split| &split.trajectories).map(|it| it.poses.len()).sum();
+        let mut tokenizer = hub::tokenizer(&config, engine)?;
+        config.cdit(tokenizer.side, tokenizer.channels)?;
+        let training = TrainingData::open(&config, splits, &tokenizer.format()?)?;
+        let encoded = training
+            .encode(&mut tokenizer, Scrutiny::Checksums, ranks, |line| _ = ranks.leads().then(|| to_stderr(line)))?;
+        Ok(ranks.leads().then_some((frames, encoded)))
+    });
+    let (Some((frames, encoded)), folder) = (counts?, config.cache_dir()) else { return Ok(()) };
     let text =
         format!("{} holds all {} training frames; {} are new", folder.display(), grouped(frames), grouped(encoded));
     args.output.print(&json!({ "frames": frames, "encoded": encoded, "cache_dir": folder }), text)

@@ -91,14 +91,15 @@ pub fn doctor(DoctorArgs { parity, operations, hardware, output }: DoctorArgs) -
 /// Each thing that an engine needs, as it was found or with the way to get it. CUDA's libraries are looked for even
 /// without a GPU, so that a login node can show what the others will find.
 fn parts() -> Vec<(&'static str, Result<String>)> {
-    let (card, shown) = (Card::first(), |path: &Path| path.display().to_string());
+    let (card, shown) = (Card::chosen(), |path: &Path| path.display().to_string());
     let toolkit = Toolkit::find(card.as_ref().map_or(cuda::NEWEST, |card| card.cuda));
     let mut parts = vec![("cpu", Device::Cpu.describe()), ("gpu", card.map(|card| card.to_string()))];
     match toolkit {
         Err(error) => parts.push(("nvrtc", Err(error))),
         Ok(toolkit) => parts.extend([
             ("nvrtc", Ok(shown(&toolkit.nvrtc_path))),
-            ("cublasLt", toolkit.blas_path().map(shown)),
+            ("cublasLt", toolkit.blas().map(|(path, _)| shown(path))),
+            ("nccl", toolkit.nccl().map(|(path, _)| shown(path))),
             ("headers", toolkit.header_folders().map(|all| Vec::from_iter(all.iter().map(|it| shown(it))).join(", "))),
         ]),
     }

@@ -7,12 +7,13 @@ use nwm_datasets::{atomic, checksum};
 use nwm_eval::compare;
 use nwm_eval::metrics::{self, Scorer};
 use nwm_eval::quick::{PICTURES_FILE, Report};
+use nwm_kernels::ranks::Ranks;
 use serde_json::json;
 
 use crate::checkpoint::{Checkpoint, EMA_FILE, Gravity, MODEL_FILE, Source, step_name};
 use crate::cli::{CompareArgs, EvalArgs, Suite, WhichWeights};
 use crate::config::{Auto, Config, Override};
-use crate::{data, hub};
+use crate::{data, hub, launch};
 
 pub fn eval(args: EvalArgs) -> Result<()> {
     let file = match args.weights {
@@ -34,7 +35,13 @@ pub fn eval(args: EvalArgs) -> Result<()> {
         let advice = "A model is scored with the settings that it was trained with.";
         checkpoint.changes(&config, &checkpoint.state.fingerprints, Gravity::Learning, advice)?;
     }
-    let engine = args.hardware.engine(config.precision)?;
+    let scored = launch::with_team(config.timeouts, None, |team| score(&args, config, source, &team.ranks))?;
+    scored.map_or(Ok(()), |(report, out)| args.output.print(&report, summary(&report, &out.join(PICTURES_FILE))))
+}
+
+/// Rank 0 gets the report, and the folder that it has saved it in.
+fn score(args: &EvalArgs, mut config: Config, source: Source, ranks: &Ranks) -> Result<Option<(Report, PathBuf)>> {
+    let engine = args.hardware.engine(config.precision, Some(ranks))?;
     let splits = data::test_splits(&config, &args.datasets)?;
     ensure!(
         !splits.is_empty(),
@@ -51,11 +58,11 @@ pub fn eval(args: EvalArgs) -> Result<()> {
     let settings = checksum::of_bytes(json!([config.to_tree()?, args.datasets, source.file]).to_string().as_bytes());
     let out = args
         .out
+        .clone()
         .unwrap_or_else(|| default_folder(source.checkpoint.as_ref()).join(format!("quick-{}", &settings[..8])));
     atomic::try_folder(&out).context("choose another folder with --out")?;
-    let report = suite.run(model, weights, source.checkpoint.map(|checkpoint| checkpoint.state.progress.step))?;
-    report.save(&out)?;
-    args.output.print(&report, summary(&report, &out.join(PICTURES_FILE)))
+    let step = source.checkpoint.map(|checkpoint| checkpoint.state.progress.step);
+    suite.run(model, Ok(weights), step, ranks)?.map(|report| report.save(&out).map(|()| (report, out))).transpose()
 }
 
 /// In the checkpoint's run, or else in the working directory.
@@ -71,7 +78,7 @@ pub fn summary(report: &Report, pictures: &Path) -> String {
 
 pub fn compare(args: CompareArgs) -> Result<()> {
     let pairs = compare::pairs(&args.a, &args.b)?;
-    let mut scorer = Scorer::load(&args.metrics, args.hardware.engine(Auto(None))?)?;
+    let mut scorer = Scorer::load(&args.metrics, args.hardware.engine(Auto(None), None)?)?;
     let (mut json, mut text) = (json!({ "pairs": pairs.len() }), format!("pairs: {}", pairs.len()));
     for (metric, score) in metrics::mean(compare::score(&pairs, &mut scorer)?.iter()) {
         json[metric.name()] = score.into();

@@ -13,8 +13,8 @@ use serde_json::json;
 
 use crate::cli::{Command, ConfigArgs, DataCommand, TrainArgs};
 use crate::config::Config;
-use crate::hub;
 use crate::train::{Finished, start};
+use crate::{hub, launch};
 
 pub fn run(command: Command) -> Result<()> {
     match command {
@@ -32,9 +32,12 @@ pub fn run(command: Command) -> Result<()> {
 
 fn train(args: TrainArgs) -> Result<()> {
     let config = Config::read(args.config(), &args.overrides())?;
-    let engine = args.hardware.engine(config.precision)?;
-    let (run, learner) = start(config, engine, args.allow_changes)?;
-    let Finished { step, checkpoint, evaluation } = run.train(learner)?;
+    let finished = launch::with_team(config.timeouts, args.nproc, |team| {
+        let engine = args.hardware.engine(config.precision, Some(&team.ranks))?;
+        let (run, learner) = start(config, engine, team, args.allow_changes)?;
+        Ok(Some(run.train(learner)?).filter(|_| team.ranks.leads()))
+    });
+    let Some(Finished { step, checkpoint, evaluation }) = finished? else { return Ok(()) };
 
     let (report, pictures) = evaluation.map(|(report, folder)| (report, folder.join(PICTURES_FILE))).unzip();
     let mut text = format!("Trained to step {step}: {}", checkpoint.display());

@@ -26,3 +26,4 @@ checkpoints: { keep_last: 3, keep_every: ~ }
 eval_every: 5000
 eval: { samples: 64, seed: 0, sampler: ~, sampler_steps: ~, metrics: [perceptual, psnr] }
 eval_datasets: {}
+timeouts: { join: 300, silence: 30, stall: 600 }

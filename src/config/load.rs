@@ -6,22 +6,11 @@ use std::path::{Path, PathBuf, absolute};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use nwm_datasets::{checksum, synth};
 use nwm_models::cdit::PRESETS;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
-use super::{Config, Override, TokenizerChoice};
+use super::{Config, Override, TokenizerChoice, dotted};
 
 const DEFAULTS: &str = include_str!("defaults.yaml");
-pub const TEXT_KEYS: [&str; 9] = [
-    "run_name",
-    "results_dir",
-    "cache_dir",
-    "tokenizer",
-    "init_from",
-    "from_checkpoint",
-    "data_folder",
-    "train",
-    "test",
-];
 /// Upstream's configs have these, and nothing reads them.
 const IDLE_KEYS: [&str; 3] = ["train", "use_wandb", "cross_attend"];
 /// Metres between frames in upstream's datasets.
@@ -199,7 +188,6 @@ fn explain(error: serde_path_to_error::Error<serde_json::Error>) -> anyhow::Erro
 
 /// The dotted keys of the defaults' groups, such as `adamw.eps`.
 fn grouped_keys() -> Vec<String> {
-    let defaults: Map<String, Value> = serde_saphyr::from_str(DEFAULTS).expect("the defaults are valid");
-    let groups = defaults.iter().filter_map(|(group, keys)| Some((group, keys.as_object()?)));
-    groups.flat_map(|(group, keys)| keys.keys().map(move |key| format!("{group}.{key}"))).collect()
+    let defaults: Value = serde_saphyr::from_str(DEFAULTS).expect("the defaults are valid");
+    dotted(&defaults).into_keys().filter(|key| key.contains('.')).collect()
 }

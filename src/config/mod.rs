@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use optimizer::{AdamW, Ema, Schedule};
-pub use values::{Auto, Override, TokenizerChoice};
+pub use values::{Auto, Override, TokenizerChoice, dotted, is_path_key};
 
 pub type PrecisionChoice = Auto<Precision>;
 
@@ -67,6 +67,8 @@ pub struct Config {
     pub checkpoints: Retention,
     pub eval_every: u64,
     pub eval: Evaluation,
+    pub timeouts: Timeouts,
+    pub memory_limit_gib: Option<f64>,
     pub eval_datasets: BTreeMap<String, Dataset>,
 
     // Upstream's protocol settings. They are carried into checkpoints; the quick suite follows the training horizon.
@@ -134,6 +136,15 @@ pub struct Evaluation {
     pub metrics: Vec<Metric>,
 }
 
+/// In seconds.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Timeouts {
+    pub join: u64,
+    pub silence: u64,
+    pub stall: u64,
+}
+
 impl Config {
     pub fn run_folder(&self) -> PathBuf {
         self.results_dir.join(&self.run_name)
@@ -143,8 +154,8 @@ impl Config {
         self.cache_dir.clone().unwrap_or_else(|| self.results_dir.join("latents"))
     }
 
-    pub fn global_batch_size(&self) -> usize {
-        self.global_batch_size.unwrap_or(self.batch_size)
+    pub fn global_batch_size(&self, ranks: usize) -> usize {
+        self.global_batch_size.unwrap_or(self.batch_size * ranks)
     }
 
     /// Checkpoints at multiples of this stay for good; 0 means none.

@@ -7,7 +7,7 @@ use std::path::{Component, Path};
 use anyhow::{Result, ensure};
 
 use super::optimizer::Shape;
-use super::{Config, Dataset, Distance};
+use super::{Config, Dataset, Distance, Timeouts};
 
 fn within<T: PartialOrd + Display>(key: &str, value: T, range: RangeInclusive<T>) -> Result<()> {
     ensure!(range.contains(&value), "{key} must be from {} to {}, not {value}", range.start(), range.end());
@@ -25,6 +25,11 @@ impl Config {
         let inside = parts.clone().count() > 0 && parts.into_iter().all(|part| matches!(part, Component::Normal(_)));
         ensure!(inside, "run_name `{}` must name a folder inside results_dir", self.run_name);
         self.validate_sizes()?;
+        let Timeouts { join, silence, stall } = self.timeouts;
+        [join, silence, stall]
+            .into_iter()
+            .try_for_each(|seconds| within("each of timeouts", seconds, 2..=1_000_000))?;
+        positive("memory_limit_gib", self.memory_limit_gib.unwrap_or(1.0))?;
         self.validate_optimizer()?;
         self.distance.validate("distance")?;
         let spans = self.action_stats.max.into_iter().zip(self.action_stats.min).map(|(max, min)| max - min);
@@ -46,7 +51,7 @@ impl Config {
             ("image_size", self.image_size, 1..=2048),
             ("context_size", self.context_size, 1..=64),
             ("batch_size", self.batch_size, 1..=4096),
-            ("global_batch_size", self.global_batch_size(), 1..=65_536),
+            ("global_batch_size", self.global_batch_size(1), 1..=65_536),
             ("len_traj_pred", self.len_traj_pred, 0..=1_000_000),
             ("checkpoints.keep_last", self.checkpoints.keep_last, 1..=1_000_000),
             ("eval.samples", self.eval.samples, 1..=100_000),

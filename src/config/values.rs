@@ -1,5 +1,6 @@
 //! Small types that configs and flags share.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::str::FromStr;
 
@@ -60,8 +61,28 @@ impl FromStr for Override {
         ensure!(key.split('.').all(|part| !part.is_empty()), "the key is incomplete");
         ensure!(!value.is_empty(), "the value is empty; write {key}=null for the default");
         // A path or a name is taken as typed, even where YAML would see a number or a comment in it.
-        let literal = value != "null" && super::load::TEXT_KEYS.iter().any(|name| key.rsplit('.').next() == Some(name));
+        let literal = value != "null" && (key == "run_name" || is_path_key(key));
         let value = if literal { value.into() } else { serde_saphyr::from_str(value)? };
         Ok(Self { key: key.into(), value })
     }
+}
+
+pub fn is_path_key(key: &str) -> bool {
+    let names =
+        ["results_dir", "cache_dir", "tokenizer", "init_from", "from_checkpoint", "data_folder", "train", "test"];
+    key.rsplit('.').next().is_some_and(|name| names.contains(&name))
+}
+
+/// The values of nested mappings, by dotted key.
+pub fn dotted(tree: &Value) -> BTreeMap<String, &Value> {
+    let mut flat = BTreeMap::new();
+    for (key, value) in tree.as_object().into_iter().flatten() {
+        match value {
+            Value::Object(_) => {
+                flat.extend(dotted(value).into_iter().map(|(inner, value)| (format!("{key}.{inner}"), value)))
+            }
+            value => drop(flat.insert(key.clone(), value)),
+        }
+    }
+    flat
 }

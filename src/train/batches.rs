@@ -3,6 +3,7 @@
 use anyhow::Result;
 use nwm_datasets::draws::{self, Purpose};
 use nwm_datasets::training::{Drawn, TrainingSet};
+use nwm_kernels::ranks::Ranks;
 use nwm_models::cdit::{BatchShape, Cdit};
 use nwm_models::denoiser::{Batch, Conditions};
 use nwm_models::objective::{Example, Objective};
@@ -19,12 +20,7 @@ pub struct Recipe {
 }
 
 impl Recipe {
-    pub fn new(config: &Config, model: Cdit) -> Self {
-        let goals = config.datasets.values().filter(|it| it.train.is_some()).map(|it| it.goals_per_obs).max();
-        // The fewest passes that `batch_size` allows, evenly filled.
-        let total = config.global_batch_size();
-        let observations = total.div_ceil(total.div_ceil(config.batch_size));
-        let shape = BatchShape { observations, samples: observations * goals.unwrap_or(1) };
+    pub fn new(config: &Config, model: Cdit, shape: BatchShape) -> Self {
         Self { model, shape, objective: config.objective, seed: config.seed }
     }
 
@@ -50,28 +46,28 @@ impl Recipe {
 pub struct Batches {
     pub set: TrainingSet,
     pub recipe: Recipe,
-    /// Observations in a step.
+    /// Observations in a step, over all ranks.
     pub size: usize,
 }
 
 pub struct StepBatch {
     pub parts: Vec<Batch>,
-    /// Without padding.
+    /// Of all ranks, without padding.
     pub samples: usize,
 }
 
 impl Batches {
-    /// The step that starts after `position` observations.
-    pub fn at(&self, position: u64) -> Result<StepBatch> {
-        let positions: Vec<u64> = (position..).take(self.size).collect();
-        let samples = positions.iter().map(|&position| self.set.goals_at(position)).sum();
-        let part = |positions: &[u64]| {
-            let observations = positions.iter().map(|&position| self.set.draw(position)).collect::<Result<_>>()?;
-            Ok(self.recipe.batch(observations, positions[0], 1.0 / samples as f32))
+    /// This rank's part of the step that starts after `position` observations.
+    pub fn at(&self, position: u64, ranks: &Ranks) -> Result<StepBatch> {
+        let samples = (position..).take(self.size).map(|position| self.set.goals_at(position)).sum();
+        let [first, end] = [0, 1].map(|next| position + ((ranks.rank() + next) * self.size / ranks.count()) as u64);
+        let part = |start: u64| {
+            let observations =
+                (start..end).take(self.recipe.shape.observations).map(|position| self.set.draw(position));
+            Ok(self.recipe.batch(observations.collect::<Result<_>>()?, start, 1.0 / samples as f32))
         };
-        Ok(StepBatch {
-            parts: positions.chunks(self.recipe.shape.observations).map(part).collect::<Result<_>>()?,
-            samples,
-        })
+        // A rank with no observation makes a pass of padding, since the others count on its gradients.
+        let starts = (first..end.max(first + 1)).step_by(self.recipe.shape.observations);
+        Ok(StepBatch { parts: starts.map(part).collect::<Result<_>>()?, samples })
     }
 }

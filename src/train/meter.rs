@@ -9,6 +9,7 @@ use serde_json::json;
 use super::Run;
 use crate::Failure;
 use crate::checkpoint::Progress;
+use crate::launch::Team;
 
 /// Steps in a row that may be skipped for a gradient that is not finite.
 const MAX_SKIPPED: usize = 20;
@@ -37,7 +38,12 @@ impl Meter {
     }
 
     /// Fails once the run has diverged, or if it ends while it may have.
-    pub fn take(&mut self, reports: Vec<StepReport>, last: bool) -> Result<()> {
+    pub fn take(&mut self, team: &Team, mut reports: Vec<StepReport>, last: bool) -> Result<()> {
+        // As bits, since JSON has no NaN.
+        let shares = team.ranks.exchange(Vec::from_iter(reports.iter().map(|report| report.loss.to_bits())))?;
+        for (step, report) in reports.iter_mut().enumerate() {
+            report.loss = shares.iter().map(|losses| f32::from_bits(losses[step])).sum();
+        }
         self.reports.extend(&reports);
         for report in reports {
             self.skipped_in_a_row = if report.gradient_norm.is_finite() { 0 } else { self.skipped_in_a_row + 1 };

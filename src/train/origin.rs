@@ -1,6 +1,7 @@
 //! Where a run's weights come from: its own checkpoint, another run's, or nowhere.
 
 use anyhow::{Context, Result, bail, ensure};
+use nwm_kernels::ranks::Ranks;
 use nwm_kernels::{Engine, Weights};
 use nwm_models::cdit::Cdit;
 use nwm_models::denoiser::Denoiser;
@@ -79,17 +80,17 @@ impl Origin {
         Ok([format!("{verb} {}", checkpoint.folder.display())].into_iter().chain(changes).collect())
     }
 
-    pub fn load(&self, model: Cdit, seed: u64, engine: Engine) -> Result<(Denoiser, Progress)> {
+    pub fn load(&self, model: Cdit, seed: u64, engine: Engine, ranks: &Ranks) -> Result<(Denoiser, Progress)> {
         let weights = match self {
             Origin::Fresh => initial_weights(&model, seed)?,
             Origin::FineTuned(source) => source.weights(&model).context("init_from")?,
-            Origin::Own(checkpoint) | Origin::Continued(checkpoint) => {
-                let layout = model.layout();
-                let mut denoiser = Denoiser::new(model, engine, Weights::zeroed(&layout)?)?;
-                checkpoint.restore(&layout, &mut *denoiser.network)?;
-                return Ok((denoiser, checkpoint.state.progress));
-            }
+            Origin::Own(_) | Origin::Continued(_) => Weights::zeroed(&model.layout())?,
         };
-        Ok((Denoiser::new(model, engine, weights)?, Progress::default()))
+        let mut denoiser = Denoiser::over(model, engine.load_among(weights, Some(ranks))?);
+        let (Origin::Own(checkpoint) | Origin::Continued(checkpoint)) = self else {
+            return Ok((denoiser, Progress::default()));
+        };
+        checkpoint.restore(&mut *denoiser.network)?;
+        Ok((denoiser, checkpoint.state.progress))
     }
 }

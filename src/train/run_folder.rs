@@ -5,7 +5,9 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
+use indicatif::HumanBytes;
 use nwm_datasets::atomic;
+use nwm_kernels::Layout;
 use serde_json::Value;
 
 use crate::checkpoint::Shelf;
@@ -19,11 +21,16 @@ const CONFIG_HEADING: &str = "# Every setting of this run. nwm writes this file 
 pub struct RunFolder {
     path: PathBuf,
     pub shelf: Shelf,
-    /// Also the lock, which the system releases however the process ends.
-    log: File,
+    /// Also the lock, which the system releases however the process ends. Only rank 0 has it, and only it writes.
+    log: Option<File>,
 }
 
 impl RunFolder {
+    /// For the ranks after 0.
+    pub fn watch(path: PathBuf) -> Self {
+        Self { shelf: Shelf::of_run(&path), path, log: None }
+    }
+
     /// Changes nothing that is already there.
     pub fn lock(path: PathBuf) -> Result<Self> {
         let open = || {
@@ -42,11 +49,26 @@ impl RunFolder {
             config.display()
         );
         atomic::try_folder(&shelf.folder)?;
-        Ok(Self { path, shelf, log })
+        Ok(Self { path, shelf, log: Some(log) })
     }
 
     pub fn evaluations(&self) -> PathBuf {
         self.path.join("eval")
+    }
+
+    /// Refuses a disk that cannot take one checkpoint, and warns of one that cannot take all that are to be kept.
+    pub fn check_room(&self, layout: &Layout, keep_last: usize) -> Result<()> {
+        let (folder, each) = (&self.shelf.folder, 16 * layout.count() as u64);
+        // What a killed run left half written is room too.
+        self.shelf.tidy()?;
+        let (free, to_come) = (fs4::available_space(folder)?, (keep_last + 1).saturating_sub(self.shelf.list()?.len()));
+        let room =
+            format!("{} has {} free, and a checkpoint takes {}", folder.display(), HumanBytes(free), HumanBytes(each));
+        ensure!(free >= each, "{room}; make room, or choose another results_dir");
+        if free < each * to_come as u64 {
+            self.say(&format!("Warning: {room}. That is too little to keep {keep_last} and write one more."));
+        }
+        Ok(())
     }
 
     pub fn try_evaluations(&self) -> Result<()> {
@@ -74,13 +96,16 @@ impl RunFolder {
 
     /// A full disk must not end the run, so a line that cannot be written is only shown.
     pub fn say(&self, message: &str) {
+        let Some(mut log) = self.log.as_ref() else { return };
         let line = format!("[{}] {message}", jiff::Zoned::now().strftime("%Y-%m-%d %H:%M:%S"));
         log::to_stderr(&line);
-        let _ = (&self.log).write_all(format!("{line}\n").as_bytes());
+        let _ = log.write_all(format!("{line}\n").as_bytes());
     }
 
     pub fn record(&self, metrics: &Value) {
-        self.append(METRICS_FILE, metrics);
+        if self.log.is_some() {
+            self.append(METRICS_FILE, metrics);
+        }
     }
 
     fn append(&self, name: &str, metrics: &Value) {

@@ -5,60 +5,80 @@ use std::collections::HashSet;
 use anyhow::{Context, Result};
 use nwm_datasets::cache::Scrutiny;
 use nwm_kernels::{Buffer, Engine};
+use serde_json::json;
 
+use super::agreement::{same_everywhere, same_folder};
 use super::batches::{Batches, Recipe};
 use super::origin::Origin;
 use super::{Learner, Run, RunFolder};
-use crate::checkpoint::Fingerprints;
+use crate::checkpoint::{Checkpoint, Fingerprints};
 use crate::config::Config;
 use crate::data::{self, Splits, TrainingData};
+use crate::hub;
+use crate::launch::Team;
 use crate::log::grouped;
-use crate::{hub, memory};
+use crate::memory::{self, Tenants};
 
-/// A snapshot holds the weights, the EMA and two moments.
-const SNAPSHOT_COPIES: usize = 4;
-
-pub fn start(mut config: Config, engine: Engine, allow_changes: bool) -> Result<(Run, Learner)> {
+pub fn start(mut config: Config, engine: Engine, team: &Team, allow_changes: bool) -> Result<(Run<'_>, Learner)> {
+    let ranks = &team.ranks;
+    same_everywhere(ranks, &json!({ "nwm's version": env!("CARGO_PKG_VERSION"), "hardware": engine }))?;
+    same_everywhere(ranks, &config.to_tree()?)?;
     let splits = data::training_splits(&config)?;
     let testing = if config.eval_every > 0 { data::test_splits(&config, &[])? } else { Splits::new() };
+    ranks.by_leader(|| hub::vae_folder(&config.tokenizer))?;
     let mut tokenizer = hub::tokenizer(&config, engine)?;
-    let (model, format) = (config.cdit(tokenizer.side, tokenizer.channels)?, tokenizer.format()?);
-    memory::check(&model, Recipe::new(&config, model).shape, engine, SNAPSHOT_COPIES)?;
+    let model = config.cdit(tokenizer.side, tokenizer.channels)?;
+    let tenants = Tenants { ranks: ranks.count(), neighbours: team.neighbours, is_run: true };
+    memory::plan(&config, &model, engine, tenants)?;
+    let format = tokenizer.format()?;
     let training = TrainingData::open(&config, splits, &format)?;
     let fingerprints = Fingerprints { tokenizer: format.identity, datasets: training.fingerprints() };
+    let held_out = Vec::from_iter(testing.values().map(|split| split.fingerprint()));
+    let data = json!({ "the VAE": fingerprints.tokenizer, "the training data": fingerprints.datasets.values().collect::<Vec<_>>(), "the test data": held_out });
+    same_everywhere(ranks, &data)?;
 
-    let folder = RunFolder::lock(config.run_folder())?;
-    let found = folder.shelf.newest_whole()?;
-    let origin = Origin::choose(found.checkpoint, &config, &folder.shelf)?;
+    let folder =
+        if ranks.leads() { RunFolder::lock(config.run_folder())? } else { RunFolder::watch(config.run_folder()) };
+    same_folder(ranks, &config.run_folder(), "results_dir")?;
+    same_folder(ranks, &config.cache_dir(), "cache_dir")?;
+    let found = if ranks.leads() { folder.shelf.newest_whole()? } else { Default::default() };
+    let newest = ranks.by_leader(|| Ok(found.checkpoint.map(|checkpoint| checkpoint.state.progress.step)))?;
+    let own = newest.map(|step| Checkpoint::open(&folder.shelf.path_of(step))).transpose()?;
+    let origin = Origin::choose(own, &config, &folder.shelf)?;
     origin.bequeath(&mut config)?;
-    config.global_batch_size = Some(config.global_batch_size());
+    let size = config.global_batch_size(ranks.count());
+    config.global_batch_size = Some(size);
     data::measure_spacings(&mut config, &training.splits)?;
     data::measure_spacings(&mut config, &testing)?;
-    origin.compare(&config, &fingerprints, allow_changes)?.iter().for_each(|line| folder.say(line));
+    ranks.by_leader(|| origin.compare(&config, &fingerprints, allow_changes))?.iter().for_each(|line| folder.say(line));
 
-    folder.say(&format!("Using the {engine} ({})", engine.device().describe()?));
+    // Again, now that the global batch is settled.
+    let plan = memory::plan(&config, &model, engine, tenants)?;
+    folder.say(&format!("Using the {engine} ({}); ranks: {}", engine.device().describe()?, ranks.count()));
     folder.say(&format!("CDiT Parameters: {}", grouped(model.layout().count())));
+    folder.say(&format!("Memory for {}", plan.summary));
     describe_data(&config, &training.splits, &testing).iter().for_each(|line| folder.say(line));
-    let (mut denoiser, progress) = origin.load(model, config.seed, engine)?;
-    let recipe = Recipe::new(&config, model);
-    denoiser.reserve(recipe.shape)?;
+    ranks.by_leader(|| folder.check_room(&model.layout(), config.checkpoints.keep_last))?;
+    let (mut denoiser, progress) = origin.load(model, config.seed, engine, ranks)?;
+    denoiser.reserve(plan.shape, plan.recompute)?;
     let suite = (!testing.is_empty()).then(|| {
-        folder.try_evaluations()?;
+        ranks.by_leader(|| folder.try_evaluations())?;
         let mut suite = data::quick_suite(&config, testing, hub::tokenizer(&config, engine)?, engine)?;
         suite.rehearse(model, denoiser.network.read(Buffer::Ema)?).context("evaluation would fail").map(|()| suite)
     });
     let suite = suite.transpose()?;
 
-    training.encode(&mut tokenizer, Scrutiny::Size, |line| folder.say(line))?;
+    team.watch_for_stalls(config.timeouts.stall);
+    training.encode(&mut tokenizer, Scrutiny::Size, ranks, |line| folder.say(line))?;
     let set = training.into_set(&config);
     folder.say(&format!("Dataset contains {} images", grouped(set.observations())));
     for (damaged, error) in found.damaged {
         let kept = folder.shelf.set_aside(&damaged)?;
         folder.say(&format!("Warning: {error:#}. It is kept as {}; the checkpoint before it is used.", kept.display()));
     }
-    folder.begin(&config, progress.step)?;
-    let batches = Batches { set, recipe, size: config.global_batch_size() };
-    Ok((Run { config, folder, batches, fingerprints }, Learner { denoiser, progress, suite }))
+    ranks.by_leader(|| folder.begin(&config, progress.step))?;
+    let batches = Batches { set, recipe: Recipe::new(&config, model, plan.shape), size };
+    Ok((Run { team, config, folder, batches, fingerprints }, Learner { denoiser, progress, suite }))
 }
 
 fn describe_data(config: &Config, training: &Splits, testing: &Splits) -> Vec<String> {

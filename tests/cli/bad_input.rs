@@ -21,7 +21,7 @@ fn bad_settings_are_named_before_anything_is_written() {
         ("image_size=0", &["image_size"]),
         ("image_size=2048", &["image_size", "tokens"]),
         ("model={depth:256,width:8192,heads:8,patch:2}", &["model"]),
-        ("model.depth=256 --set model.width=8192", &["memory", "smaller model"]),
+        ("model.depth=256 --set model.width=8192", &["does not fit", "smaller model"]),
         ("batch_size=-1", &["batch_size", "whole number"]),
         ("lr=fast", &["lr", "a number"]),
         ("lr=0", &["lr", "above 0"]),

@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 use nwm_datasets::draws::{Purpose, stream};
 use nwm_kernels::gpu::cuda::{Toolkit, launch_arguments};
 use nwm_kernels::gpu::{Action, Gemm, Launch, Operand, Product, Program};
+use nwm_kernels::ranks::Shards;
 use nwm_kernels::{Factor, Graph, Layout, Pass, Precision, checks};
 use nwm_models::cdit::{Architecture, BatchShape, Cdit, PRESETS};
 use nwm_models::denoiser::training_graph;
@@ -17,19 +18,22 @@ use crate::support::cuda_wheels;
 fn programs(architecture: Architecture) -> Vec<Program> {
     let (model, shape) =
         (Cdit { architecture, context: 4, side: 28, channels: 4 }, BatchShape { observations: 16, samples: 64 });
-    let (training, layout) = (training_graph(&model, shape), model.layout());
+    let (training, layout) = (training_graph(&model, shape, false), model.layout());
     let sampling = Graph::record(|g| model.forward(g, BatchShape { observations: 8, samples: 16 }));
     let mut programs = Vec::from(
-        [false, true].map(|accumulate| Program::new(&training, &layout, Pass::Training { accumulate }).unwrap()),
+        [false, true].map(|accumulate| Program::new(&training, &layout, Pass::Training { accumulate }, None).unwrap()),
     );
-    programs.extend([Program::update(&layout, 0), Program::new(&sampling, &layout, Pass::Forward).unwrap()]);
+    programs.extend([
+        Program::update(Shards::new(&layout, 5, 8), 0),
+        Program::new(&sampling, &layout, Pass::Forward, None).unwrap(),
+    ]);
     programs
 }
 
 fn products(programs: &[Program]) -> impl Iterator<Item = Product> {
     programs.iter().flat_map(|program| &program.calls).filter_map(|call| match call.action {
         Action::Multiply(product) => Some(product),
-        Action::Launch(..) => None,
+        _ => None,
     })
 }
 
@@ -122,13 +126,13 @@ fn the_kernels_compile_with_nvrtc_from_wheels_and_take_what_launches_pass() {
     let mut programs = Vec::from_iter(PRESETS[2..].iter().flat_map(|&(_, architecture)| programs(architecture)));
     for check in checks::all().iter().filter(|check| !check.trains || check.name == "Gelu") {
         let (graph, _) = check.record(false);
-        programs.push(Program::new(&graph, &Layout::of(&graph), Pass::Forward).unwrap());
+        programs.push(Program::new(&graph, &Layout::of(&graph), Pass::Forward, None).unwrap());
     }
     let launches = programs.iter().flat_map(|program| &program.calls).filter_map(|call| match &call.action {
         Action::Launch(Launch { kernel, addresses }) => {
             Some((kernel, launch_arguments(addresses.iter().map(|_| 256)).len()))
         }
-        Action::Multiply(_) => None,
+        _ => None,
     });
     let launches: HashSet<_> = launches.collect();
     assert_eq!(HashSet::<_>::from_iter(launches.iter().map(|(kernel, _)| kernel.entry_point())).len(), 12);

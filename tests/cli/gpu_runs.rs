@@ -6,6 +6,15 @@ use std::sync::LazyLock;
 
 use crate::support::{Lab, cuda_wheels, in_project, number, succeed};
 
+/// Within bf16's tolerance.
+fn assert_similar(lab: &Lab, runs: [&str; 2], lines: usize) {
+    for key in ["loss", "grad_norm"] {
+        let [found, expected] = runs.map(|run| lab.metric(run, key));
+        let close = found.iter().zip(&expected).all(|(a, b)| (a / b - 1.0).abs() < 2e-2);
+        assert!(close && found.len() == lines, "{found:?} {expected:?}");
+    }
+}
+
 /// Runs on `device` what a GPU must get right, through the real commands.
 fn assert_trains_like_the_cpu(lab: &Lab, device: &str) {
     let train = |run: &str, steps: u64, device: &str| {
@@ -18,13 +27,7 @@ fn assert_trains_like_the_cpu(lab: &Lab, device: &str) {
     train("halves", 6, device);
     train("halves", 12, device);
     assert!(lab.state("whole") == lab.state("halves"));
-    for key in ["loss", "grad_norm"] {
-        let [found, expected] = ["whole", "cpu"].map(|run| lab.metric(run, key));
-        assert!(
-            found.len() == 4 && found.iter().zip(&expected).all(|(a, b)| (a / b - 1.0).abs() < 2e-2),
-            "{found:?} {expected:?}"
-        );
-    }
+    assert_similar(lab, ["whole", "cpu"], 4);
     assert!((number(&whole["eval"]["metrics"]["psnr"]) - number(&on_cpu["eval"]["metrics"]["psnr"])).abs() < 0.1);
     lab.fails(&format!("train config.yaml --device {device} --set lr=1e30 --ckpt-every 10"), 1, &["not finite"]);
 }
@@ -54,7 +57,7 @@ fn a_run_on_vulkan_trains_like_the_cpu() {
     assert!((lab.metric("long_vulkan", "loss")[0] / lab.metric("long_cpu", "loss")[0] - 1.0).abs() < 1e-3);
 }
 
-/// A folder in which the simulation has the names of NVIDIA's three libraries.
+/// A folder in which the simulation has the names of NVIDIA's libraries.
 static SIMULATION: LazyLock<PathBuf> = LazyLock::new(|| {
     let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join("simulated_cuda");
     std::fs::create_dir_all(folder.join("kernels")).unwrap();
@@ -62,8 +65,11 @@ static SIMULATION: LazyLock<PathBuf> = LazyLock::new(|| {
     compiler
         .args(["-O2", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", "-I"])
         .arg(cuda_wheels(13).join("nvidia/cu13/include"));
+    compiler.arg("-I").arg(cuda_wheels(13).join("nvidia/nccl/include"));
     succeed(compiler.arg(in_project("tests/simulated_cuda.cpp")).arg("-o").arg(folder.join("libcuda.so.1")));
-    for name in ["libnvrtc.so.13", "libcublasLt.so.13"].iter().filter(|name| !folder.join(name).exists()) {
+    for name in
+        ["libnvrtc.so.13", "libcublasLt.so.13", "libnccl.so.2"].iter().filter(|name| !folder.join(name).exists())
+    {
         std::os::unix::fs::symlink("libcuda.so.1", folder.join(name)).unwrap();
     }
     folder
@@ -102,7 +108,8 @@ fn a_gpu_that_misbehaves_is_named_and_never_swapped_for_the_cpu() {
     simulated(&[("SIM_FAULT", "algorithms")]).run("doctor --device cuda --engine fused");
     simulated(&[]).fails("train config.yaml --set model.width=27 --set model.heads=3", 2, &["even model.width"]);
 
-    let lab = simulated(&[("SIM_MEMORY_MB", "40")]);
+    simulated(&[("SIM_MEMORY_MB", "3000")]).fails("train config.yaml", 2, &["does not fit", "on the GPU"]);
+    let lab = simulated(&[("SIM_FREE_MB", "40")]);
     lab.fails("train config.yaml --set image_size=64 --set batch_size=32", 2, &["GiB free", "batch_size"]);
     assert!(!lab.path("out/run/metrics.jsonl").exists());
 }
@@ -127,10 +134,29 @@ fn doctor_finds_the_wheels() {
     lab.link("venv/lib/python3.12/site-packages", cuda_wheels(13));
     lab.environment.push(("VIRTUAL_ENV", lab.path("venv").into()));
     let found = lab.json("doctor --device cpu")["found"].take();
-    for part in ["nvrtc", "cublasLt", "headers"] {
+    for part in ["nvrtc", "cublasLt", "nccl", "headers"] {
         assert!(
             found[part]["usable"] == true && found[part]["detail"].as_str().unwrap().contains("venv/lib"),
             "{found}"
         );
     }
+}
+
+#[test]
+#[cfg_attr(not(test_cuda), ignore = "needs NWM_TEST_CUDA")]
+fn ranks_on_simulated_nccl_train_like_one_and_name_the_rank_that_fails() {
+    let (lab, train) = (simulated(&[]), "train config.yaml --set global_batch_size=7 --set batch_size=2");
+    for (run, steps, options) in
+        [("cpu", 6, "--device cpu"), ("whole", 6, "--nproc 3"), ("halves", 3, "--nproc 3"), ("halves", 6, "--nproc 3")]
+    {
+        lab.run(&format!("{train} --set run_name={run} --max-steps {steps} {options}"));
+    }
+    assert!(lab.state("whole") == lab.state("halves"));
+    assert_similar(&lab, ["whole", "cpu"], 6);
+
+    let [mut first, mut second] = lab.ranks(&format!("{train} --engine fused"), |rank, command| {
+        command.env("SIM_FAULT", ["", "nwm_loss"][rank]);
+    });
+    first.ends(1, &["on rank 1, the GPU failed in `loss: loss`"]);
+    second.ends(1, &[]);
 }

@@ -3,8 +3,7 @@
 use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
-use std::time::{Duration, Instant};
+use std::process::Command;
 
 use nwm_datasets::synth::World;
 use serde_json::Value;
@@ -61,6 +60,12 @@ pub fn succeed(command: &mut Command) -> String {
 
 pub fn number(value: &Value) -> f64 {
     value.as_f64().unwrap_or_else(|| panic!("{value} is not a number"))
+}
+
+#[track_caller]
+pub fn assert_close(found: &[f64], expected: &[f64]) {
+    assert_eq!(found.len(), expected.len());
+    assert!(found.iter().zip(expected).all(|(a, b)| (a / b - 1.0).abs() < 1e-4), "{found:?}\n{expected:?}");
 }
 
 pub struct Lab {
@@ -138,15 +143,15 @@ impl Lab {
         String::from_utf8(output.stdout).unwrap()
     }
 
-    /// Starts a command, and returns once `ready` holds.
-    pub fn start(&self, line: &str, ready: impl Fn() -> bool) -> Running {
-        let mut running = Running(self.command(line).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap());
-        let deadline = Instant::now() + Duration::from_secs(300);
-        while !ready() {
-            assert!(running.0.try_wait().unwrap().is_none() && Instant::now() < deadline, "{line} never got there");
-            std::thread::sleep(Duration::from_millis(1));
+    /// The library of `tests/slow_disk.c`.
+    pub fn slow_disk(&self) -> PathBuf {
+        let library = self.path("slow_disk.so");
+        if !library.exists() {
+            succeed(
+                Command::new("cc").args(["-shared", "-fPIC", "-o"]).arg(&library).arg(in_project("tests/slow_disk.c")),
+            );
         }
-        running
+        library
     }
 
     /// One key of each line of a run's metrics.
@@ -163,14 +168,5 @@ impl Lab {
 
     pub fn resolved(&self, run: &str) -> Value {
         serde_saphyr::from_str(&self.text(&format!("out/{run}/config.yaml"))).unwrap()
-    }
-}
-
-/// Killed when dropped.
-pub struct Running(Child);
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        self.0.kill().and_then(|()| self.0.wait()).unwrap();
     }
 }

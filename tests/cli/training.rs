@@ -2,13 +2,7 @@
 
 use nwm_datasets::synth::World;
 
-use crate::support::{CONFIG, Lab, in_project, number, succeed};
-
-#[track_caller]
-fn assert_close(found: &[f64], expected: &[f64]) {
-    assert_eq!(found.len(), expected.len());
-    assert!(found.iter().zip(expected).all(|(a, b)| (a / b - 1.0).abs() < 1e-4), "{found:?}\n{expected:?}");
-}
+use crate::support::{CONFIG, Lab, assert_close, in_project, number, succeed};
 
 #[test]
 fn the_quick_start_beats_both_baselines_by_4_db() {

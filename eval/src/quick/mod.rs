@@ -5,17 +5,18 @@
 mod cases;
 mod report;
 
-use std::collections::BTreeSet;
-use std::ops::Range;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, ensure};
 use image::RgbImage;
 use nwm_datasets::draws::{self, Purpose};
 use nwm_datasets::{checksum, progress};
-use nwm_kernels::{Device, Engine, Weights};
+use nwm_kernels::ranks::Ranks;
+use nwm_kernels::{Device, Engine, EngineFailure, Weights};
 use nwm_models::cdit::Cdit;
 use nwm_models::denoiser::{Conditions, Denoiser};
 use nwm_models::sampler::Sampler;
+use serde::{Deserialize, Serialize};
 
 use crate::metrics::{Described, Metric, Scorer};
 use crate::pictures;
@@ -73,62 +74,96 @@ impl QuickSuite {
         self.scorer.score(&described[0], &described[0]).map(drop)
     }
 
-    pub fn run(&mut self, model: Cdit, weights: Weights, step: Option<u64>) -> Result<Report> {
-        let Settings { sampler, seed, samples, .. } = self.settings;
-        let labels: Vec<_> = self.cases.cases.iter().map(|case| (&case.label, case.moves)).collect();
-        let index_hash = checksum::of_bytes(&serde_json::to_vec(&labels)?);
-        let protocol = Protocol { name: "quick", sampler, seed, weights_hash: hash(&weights), index_hash };
-        let mut denoiser = Denoiser::new(model, self.engine, weights)?;
+    /// The ranks take turns by case, and rank 0 gets the report, unless a signal has cut it short. Whatever goes wrong
+    /// on a rank, getting the `weights` included, is rank 0's error, so that the ranks stay in step.
+    pub fn run(
+        &mut self,
+        model: Cdit,
+        weights: Result<Weights>,
+        step: Option<u64>,
+        ranks: &Ranks,
+    ) -> Result<Option<Report>> {
+        let weights_hash = weights.as_ref().ok().filter(|_| ranks.leads()).map(hash).unwrap_or_default();
+        let own = weights.and_then(|weights| self.score_share(Denoiser::new(model, self.engine, weights)?, ranks));
+        let message = match own {
+            Err(_) if ranks.signal().is_some() => Ok(None),
+            Err(error) if ranks.count() == 1 => return Err(error),
+            own => own.map(Some).map_err(|error| format!("rank {}: {error:#}", ranks.rank())),
+        };
+        let Some(shares) = ranks.gather(message)? else { return Ok(None) };
+        let shares = shares.into_iter().collect::<Result<Option<Vec<_>>, _>>().map_err(EngineFailure)?;
+        shares.map(|shares| self.report(shares.into_iter().flatten().collect(), step, weights_hash)).transpose()
+    }
 
-        let (bar, mut scored, mut pictured) = (progress::bar("Evaluating", samples), Vec::new(), Vec::new());
-        for first in (0..samples).step_by(CASES_AT_ONCE) {
-            let batch = first..samples.min(first + CASES_AT_ONCE);
-            self.prepare(batch.clone())?;
-            let predictions = self.predict(&mut denoiser, batch.clone())?;
-            for (case, pair) in self.cases.cases[batch].iter().zip(predictions.chunks_exact(2)) {
-                let [last, truth] = case.shown().map(|frame| self.described[frame].as_ref().expect("it was prepared"));
+    fn report(&self, answers: BTreeMap<usize, Answer>, step: Option<u64>, weights_hash: String) -> Result<Report> {
+        let (Settings { sampler, seed, .. }, Cases { cases, frames }) = (&self.settings, &self.cases);
+        assert_eq!(answers.len(), cases.len());
+        let labels: Vec<_> = cases.iter().map(|case| (&case.label, case.moves)).collect();
+        let index_hash = checksum::of_bytes(&serde_json::to_vec(&labels)?);
+        let protocol = Protocol { name: "quick", sampler: *sampler, seed: *seed, weights_hash, index_hash };
+
+        let (mut scored, mut rows) = (Vec::new(), Vec::new());
+        for (case, Answer { outcome, pixels }) in cases.iter().zip(answers.into_values()) {
+            let [last, truth] = case.shown().map(|frame| &frames[frame]);
+            let prediction = pixels.and_then(|pixels| RgbImage::from_raw(truth.width(), truth.height(), pixels));
+            rows.extend(prediction.map(|prediction| [last.clone(), truth.clone(), prediction]));
+            scored.push(Scored { label: case.label.clone(), outcome });
+        }
+        Ok(Report::new(step, protocol, scored, pictures::sheet(&rows)?))
+    }
+
+    /// By case.
+    fn score_share(&mut self, mut denoiser: Denoiser, ranks: &Ranks) -> Result<Vec<(usize, Answer)>> {
+        let own = Vec::from_iter((ranks.rank()..self.settings.samples).step_by(ranks.count()));
+        let (bar, mut answers) = (progress::bar_if(ranks.leads(), "Evaluating", own.len()), Vec::new());
+        for batch in own.chunks(CASES_AT_ONCE) {
+            self.prepare(batch)?;
+            for (&case, pair) in batch.iter().zip(self.predict(&mut denoiser, batch, ranks)?.chunks_exact(2)) {
+                let shown = self.cases.cases[case].shown();
+                let [last, truth] = shown.map(|frame| self.described[frame].as_ref().expect("it was prepared"));
                 let score = |guess| self.scorer.score(guess, truth);
                 let baselines = Baselines { copy_last: score(last)?, shuffled_actions: score(&pair[1])? };
-                scored.push(Scored {
-                    label: case.label.clone(),
-                    outcome: Outcome { metrics: score(&pair[0])?, baselines },
-                });
-                if pictured.len() < CASES_PICTURED {
-                    pictured.push([last, truth, &pair[0]].map(|described| described.image.clone()));
-                }
+                let pixels = (case < CASES_PICTURED).then(|| pair[0].image.to_vec());
+                answers.push((case, Answer { outcome: Outcome { metrics: score(&pair[0])?, baselines }, pixels }));
                 bar.inc(1);
             }
         }
-        let sheet = pictures::sheet(&pictured.iter().map(<[_; 3]>::each_ref).collect::<Vec<_>>())?;
-        Ok(Report::new(step, protocol, scored, sheet))
+        Ok(answers)
     }
 
-    fn prepare(&mut self, batch: Range<usize>) -> Result<()> {
-        let (cases, frames) = (&self.cases.cases[batch], &self.cases.frames);
-        let contexts = cases.iter().flat_map(|case| case.context.iter().copied());
+    fn prepare(&mut self, batch: &[usize]) -> Result<()> {
+        let (cases, frames) = (batch.iter().map(|&case| &self.cases.cases[case]), &self.cases.frames);
+        let contexts = cases.clone().flat_map(|case| case.context.iter().copied());
         fill(&mut self.latents, contexts, frames, |images| {
             Ok(self.tokenizer.encode(&images)?.into_iter().map(|posterior| posterior.mean).collect())
         })?;
-        fill(&mut self.described, cases.iter().flat_map(Case::shown), frames, |images| self.scorer.describe(images))
+        fill(&mut self.described, cases.flat_map(Case::shown), frames, |images| self.scorer.describe(images))
     }
 
     /// For each case, what its own move leads to, and then what the wrong one does from the same noise.
-    fn predict(&mut self, denoiser: &mut Denoiser, batch: Range<usize>) -> Result<Vec<Described>> {
+    fn predict(&mut self, denoiser: &mut Denoiser, batch: &[usize], ranks: &Ranks) -> Result<Vec<Described>> {
         let mut conditions = Conditions::default();
-        for (observation, case) in self.cases.cases[batch.clone()].iter().enumerate() {
+        for (observation, case) in batch.iter().map(|&case| &self.cases.cases[case]).enumerate() {
             conditions.contexts.extend(case.context.iter().flat_map(|&frame| self.latents[frame].iter().flatten()));
             conditions.samples.extend(case.moves.map(|action| (observation, action)));
         }
-        let stream = |case: usize| draws::stream(self.settings.seed, Purpose::EvaluationNoise, case as u64);
-        let (mut streams, len) = (batch.map(stream).collect::<Vec<_>>(), denoiser.model.latent_len());
+        let stream = |&case: &usize| draws::stream(self.settings.seed, Purpose::EvaluationNoise, case as u64);
+        let (mut streams, len) = (Vec::from_iter(batch.iter().map(stream)), denoiser.model.latent_len());
         let noise = || streams.iter_mut().flat_map(|rng| draws::normal(rng, len).repeat(2)).collect();
-        let latents = denoiser.sample(self.settings.sampler, &conditions, noise)?;
+        let latents = denoiser.sample(self.settings.sampler, &conditions, noise, || ranks.signal().is_some())?;
         ensure!(
             latents.iter().all(|value| value.is_finite()),
             "the model's predictions are not finite; it has diverged, so use an earlier checkpoint"
         );
         self.scorer.describe(self.tokenizer.decode(&latents)?)
     }
+}
+
+/// One case's scores, and its prediction if it is pictured.
+#[derive(Serialize, Deserialize)]
+struct Answer {
+    outcome: Outcome,
+    pixels: Option<Vec<u8>>,
 }
 
 impl Case {

@@ -7,21 +7,21 @@ use std::path::Path;
 use anyhow::Result;
 use nwm_datasets::atomic;
 use nwm_models::sampler::Sampler;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::cases::Label;
 use crate::metrics::{Scores, mean};
 
 pub const PICTURES_FILE: &str = "pictures.png";
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Baselines {
     pub copy_last: Scores,
     pub shuffled_actions: Scores,
 }
 
 /// Of one case, or the mean of several.
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Outcome {
     pub metrics: Scores,
     pub baselines: Baselines,

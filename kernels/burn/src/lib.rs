@@ -19,8 +19,8 @@ pub fn on_cpu(weights: Weights) -> Result<Box<dyn Network>> {
     Ok(Box::new(BurnNetwork::<Flex>::new(weights, Default::default(), Products::Exact)?))
 }
 
-/// On the first visible GPU. The caller has made sure that the CUDA libraries load.
-pub fn on_cuda(weights: Weights, has_tf32: bool) -> Result<Box<dyn Network>> {
+/// The caller has made sure that the CUDA libraries load.
+pub fn on_cuda(weights: Weights, ordinal: usize, has_tf32: bool) -> Result<Box<dyn Network>> {
     let products = if has_tf32 { Products::Tf32 } else { Products::Exact };
-    Ok(Box::new(BurnNetwork::<Cuda>::new(weights, CudaDevice::new(0), products)?))
+    Ok(Box::new(BurnNetwork::<Cuda>::new(weights, CudaDevice::new(ordinal), products)?))
 }

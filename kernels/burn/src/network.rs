@@ -42,6 +42,7 @@ impl<B: Backend> BurnNetwork<B> {
     }
 
     fn run(&self, graph: &Graph, inputs: &[&[f32]], weights: &Tensors<Autodiff<B>>) -> Matrix<B> {
+        nwm_graph::pulse::beat();
         let mut last_use = vec![0; graph.nodes().len()];
         for node in graph.nodes() {
             node.op.operands().iter().for_each(|operand| last_use[operand.node] = node.value.node);
@@ -92,7 +93,7 @@ impl<B: Backend> Network for BurnNetwork<B> {
         })
     }
 
-    fn accumulate(&mut self, graph: &Graph, inputs: &[&[f32]]) -> Result<()> {
+    fn accumulate(&mut self, graph: &Graph, inputs: &[&[f32]], _ends_step: bool) -> Result<()> {
         guarded("a training pass", || {
             let track = |weight| Tensor::from_inner(weight).require_grad();
             let weights: Tensors<Autodiff<B>> = self.buffer(Buffer::Weights).into_iter().map(track).collect();
@@ -123,14 +124,16 @@ impl<B: Backend> Network for BurnNetwork<B> {
         Ok(std::mem::take(&mut self.reports))
     }
 
-    fn read(&mut self, buffer: Buffer) -> Result<Weights> {
-        let mut values = Weights::zeroed(&self.layout)?;
+    fn layout(&self) -> &Arc<Layout> {
+        &self.layout
+    }
+
+    fn read_into(&mut self, buffer: Buffer, values: &mut Weights) -> Result<()> {
         guarded("reading weights", || {
             for (parameter, tensor) in self.layout.parameters().iter().zip(self.buffer(buffer)) {
                 values.flat_mut()[parameter.range.clone()].copy_from_slice(&to_host(tensor));
             }
-        })?;
-        Ok(values)
+        })
     }
 
     fn write(&mut self, buffer: Buffer, values: Weights) -> Result<()> {

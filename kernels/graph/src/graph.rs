@@ -1,5 +1,6 @@
 //! Recording a network. Shapes are checked here, once, so that engines can trust them.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::{Activation, Attention, Grouping, Loss, LossTerms, Norm, Op, Window};
@@ -50,14 +51,20 @@ pub struct Graph {
     id: u64,
     nodes: Vec<Node>,
     output: Value,
+    recomputed: Vec<Range<usize>>,
 }
 
 impl Graph {
     pub fn record(network: impl FnOnce(&mut Recorder) -> Value) -> Graph {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        let mut recorder = Recorder { nodes: Vec::new(), inputs: 0 };
+        let mut recorder = Recorder { nodes: Vec::new(), inputs: 0, recompute: false, recomputed: Vec::new() };
         let output = network(&mut recorder);
-        Graph { id: NEXT_ID.fetch_add(1, Ordering::Relaxed), nodes: recorder.nodes, output }
+        Graph {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            nodes: recorder.nodes,
+            output,
+            recomputed: recorder.recomputed,
+        }
     }
 
     /// Unique in the process, so that an engine can keep what it has worked out for a graph.
@@ -69,6 +76,11 @@ impl Graph {
         &self.nodes
     }
 
+    /// Runs of nodes whose results a backward pass is to make again rather than keep.
+    pub fn recomputed(&self) -> &[Range<usize>] {
+        &self.recomputed
+    }
+
     pub fn output(&self) -> Value {
         self.output
     }
@@ -78,6 +90,9 @@ impl Graph {
 pub struct Recorder {
     nodes: Vec<Node>,
     inputs: usize,
+    /// Whether to trade time for memory in [`Recorder::recomputable`] parts.
+    pub recompute: bool,
+    recomputed: Vec<Range<usize>>,
 }
 
 impl Recorder {
@@ -86,6 +101,12 @@ impl Recorder {
         let value = Value { node: self.nodes.len(), row: 0, rows, col: 0, cols };
         self.nodes.push(Node { op, value });
         value
+    }
+
+    pub fn recomputable(&mut self, part: impl FnOnce(&mut Self) -> Value) -> Value {
+        let (first, result) = (self.nodes.len(), part(self));
+        self.recomputed.extend(self.recompute.then_some(first..self.nodes.len()));
+        result
     }
 
     /// Inputs are passed to an engine in the order in which they are declared.

@@ -7,10 +7,11 @@ mod graph;
 mod network;
 mod ops;
 mod pages;
+pub mod pulse;
 mod weights;
 
 pub use graph::{Graph, Node, Recorder, Value};
 pub use network::{Buffer, EngineFailure, Network, StepReport, Update};
 pub use ops::*;
 pub use pages::Pages;
-pub use weights::{Layout, Parameter, Weights};
+pub use weights::{Layout, MAX_RANKS, Parameter, Weights};

@@ -1,13 +1,16 @@
 //! What every engine does with a set of weights.
 
 use std::fmt;
+use std::sync::Arc;
 
 use anyhow::Result;
 
-use crate::{Graph, Weights};
+use crate::{Graph, Layout, Weights};
 
 /// Weights on a device. Inputs and outputs are row-major matrices.
 pub trait Network: Send {
+    fn layout(&self) -> &Arc<Layout>;
+
     fn forward(&mut self, graph: &Graph, inputs: &[&[f32]]) -> Result<Vec<f32>>;
 
     /// Takes now whatever a device needs to train on `graph`, so that a lack of it shows before the first step.
@@ -15,8 +18,9 @@ pub trait Network: Send {
         Ok(())
     }
 
-    /// Runs a graph that ends in a loss, and adds its gradients to those gathered since the last update.
-    fn accumulate(&mut self, graph: &Graph, inputs: &[&[f32]]) -> Result<()>;
+    /// Runs a graph that ends in a loss, and adds its gradients to those gathered since the last update. In the
+    /// pass that `ends_step`, they start on their way to the other ranks.
+    fn accumulate(&mut self, graph: &Graph, inputs: &[&[f32]], ends_step: bool) -> Result<()>;
 
     /// Clips the gradients, and applies AdamW and the EMA. Changes nothing if their norm is not finite.
     fn update(&mut self, update: &Update) -> Result<()>;
@@ -24,8 +28,14 @@ pub trait Network: Send {
     /// One report for each update since the last call. Training waits for a device only here.
     fn reports(&mut self) -> Result<Vec<StepReport>>;
 
-    /// Until the first update, the moments are zero and the EMA equals the weights.
-    fn read(&mut self, buffer: Buffer) -> Result<Weights>;
+    /// Until the first update, the moments are zero and the EMA equals the weights. Where ranks share a network,
+    /// they read together, and between steps.
+    fn read_into(&mut self, buffer: Buffer, values: &mut Weights) -> Result<()>;
+
+    fn read(&mut self, buffer: Buffer) -> Result<Weights> {
+        let mut values = Weights::zeroed(self.layout())?;
+        self.read_into(buffer, &mut values).map(|()| values)
+    }
 
     fn write(&mut self, buffer: Buffer, values: Weights) -> Result<()>;
 }
@@ -40,6 +50,11 @@ pub enum Buffer {
 }
 
 impl Buffer {
+    /// Whether a rank holds only its own slices of it.
+    pub fn is_sharded(self) -> bool {
+        !matches!(self, Buffer::Weights | Buffer::Gradients)
+    }
+
     pub const ALL: [Buffer; 5] =
         [Buffer::Weights, Buffer::Gradients, Buffer::FirstMoment, Buffer::SecondMoment, Buffer::Ema];
 }
@@ -85,6 +100,7 @@ impl Update {
 
 #[derive(Clone, Copy, Debug)]
 pub struct StepReport {
+    /// This rank's share.
     pub loss: f32,
     /// Before clipping.
     pub gradient_norm: f32,

@@ -62,6 +62,10 @@ impl Layout {
     }
 }
 
+pub const MAX_RANKS: usize = 1024;
+/// Room for padding to equal slices. Memory that is never touched costs nothing.
+const SLACK: usize = MAX_RANKS * Layout::ALIGNMENT;
+
 pub struct Weights {
     layout: Arc<Layout>,
     values: Pages,
@@ -69,7 +73,7 @@ pub struct Weights {
 
 impl Weights {
     pub fn zeroed(layout: &Arc<Layout>) -> Result<Self> {
-        Ok(Self { layout: layout.clone(), values: Pages::zeroed(layout.padded_len * size_of::<f32>())? })
+        Ok(Self { layout: layout.clone(), values: Pages::zeroed((layout.padded_len + SLACK) * size_of::<f32>())? })
     }
 
     /// Fills the parameters in parallel.
@@ -88,13 +92,6 @@ impl Weights {
         Ok(weights)
     }
 
-    pub fn try_clone(&self) -> Result<Self> {
-        Self::build(&self.layout, |parameter, copy| {
-            copy.copy_from_slice(self.get(parameter));
-            Ok(())
-        })
-    }
-
     pub fn layout(&self) -> &Arc<Layout> {
         &self.layout
     }
@@ -104,10 +101,19 @@ impl Weights {
     }
 
     pub fn flat(&self) -> &[f32] {
-        self.values.as_slice()
+        self.padded(self.layout.padded_len)
     }
 
     pub fn flat_mut(&mut self) -> &mut [f32] {
-        self.values.as_mut_slice()
+        self.padded_mut(self.layout.padded_len)
+    }
+
+    /// With zeros up to `len`, so that it can be cut into equal slices for the ranks.
+    pub fn padded(&self, len: usize) -> &[f32] {
+        &self.values.as_slice()[..len]
+    }
+
+    pub fn padded_mut(&mut self, len: usize) -> &mut [f32] {
+        &mut self.values.as_mut_slice()[..len]
     }
 }

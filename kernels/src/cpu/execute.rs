@@ -10,7 +10,7 @@ pub struct Memory<'a> {
     pub arena: Matrix<'a>,
     pub weights: Matrix<'a>,
     pub rounded_weights: Option<Matrix<'a>>,
-    pub gradients: Option<Matrix<'a>>,
+    pub gradients: Matrix<'a>,
 }
 
 impl<'a> Memory<'a> {
@@ -19,12 +19,13 @@ impl<'a> Memory<'a> {
             Place::Scratch(buffer) => (self.arena, plan.offsets[buffer]),
             Place::Weights => (self.weights, 0),
             Place::RoundedWeights => (self.rounded_weights.expect("a bf16 engine rounds its weights"), 0),
-            Place::Gradients => (self.gradients.expect("training allocates gradients"), 0),
+            Place::Gradients => (self.gradients, 0),
         };
         buffer.carve(start + view.offset * view.precision.bytes(), view.precision, [view.rows, view.cols], view.stride)
     }
 
-    pub fn run(&self, plan: &Plan, inputs: &[&[f32]]) -> Vec<f32> {
+    /// `after` is told the number of each step that is done.
+    pub fn run(&self, plan: &Plan, inputs: &[&[f32]], mut after: impl FnMut(usize) + Send) -> Vec<f32> {
         assert_eq!(inputs.len(), plan.inputs.len());
         for (&view, values) in plan.inputs.iter().zip(inputs) {
             assert_eq!(values.len(), view.rows * view.cols);
@@ -33,8 +34,10 @@ impl<'a> Memory<'a> {
         }
         // From inside the pool, starting a step costs no hand-over between threads.
         rayon::scope(|_| {
-            for step in &plan.steps {
+            for (number, step) in plan.steps.iter().enumerate() {
                 profile::timed(|| describe(step), || execute(step.map(|view| self.find(plan, view))));
+                nwm_graph::pulse::beat();
+                after(number);
             }
         });
         let output = self.find(plan, plan.output);

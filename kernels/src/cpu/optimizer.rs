@@ -9,14 +9,14 @@ use super::vector::{self, vectorized};
 /// Elements for each task.
 const RUN: usize = 16 << 10;
 
-pub fn norm(gradients: &[f32]) -> f32 {
+pub fn sum_of_squares(gradients: &[f32]) -> f32 {
     let squares = gradients.par_chunks(RUN).map(|run| {
         vectorized(
             #[inline(always)]
             || vector::dot(run, run),
         )
     });
-    squares.collect::<Vec<_>>().into_iter().map(f64::from).sum::<f64>().sqrt() as f32
+    squares.collect::<Vec<_>>().into_iter().map(f64::from).sum::<f64>() as f32
 }
 
 /// Clipping, AdamW, the EMA and the bf16 copy, with each element read once.

@@ -7,6 +7,7 @@ use anyhow::Result;
 use super::gemm::Product;
 use super::kernel::Kernel;
 use super::program::{Launch, Space};
+use crate::ranks::{Collective, Ranks};
 
 /// Work is queued, and done in order. Only `download` and `wait` wait for it.
 pub trait Backend: Send + Sized + 'static {
@@ -42,6 +43,12 @@ pub trait Backend: Send + Sized + 'static {
     fn multiply<'m>(&mut self, product: &Product, memory: impl Fn(Space) -> &'m Self::Memory) -> Result<()>;
 
     fn wait(&mut self) -> Result<()>;
+
+    /// Returns once every rank has called it.
+    fn collective(&mut self, ranks: &Ranks) -> Result<Box<dyn Collective>>;
+
+    /// As its collective takes it.
+    fn address(memory: &Self::Memory, start: usize) -> usize;
 }
 
 pub struct Shared<B: Backend>(Mutex<Gpu<B>>);

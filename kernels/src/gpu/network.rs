@@ -4,22 +4,27 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use nwm_graph::{Buffer, EngineFailure, Graph, Layout, Network, StepReport, Update, Weights};
+use nwm_graph::{Buffer, EngineFailure, Graph, Layout, Network, StepReport, Update, Weights, pulse};
 
 use super::backend::{Backend, Gpu, Shared};
-use super::lower::{CONTROLS, MAX_REPORTS, REPORTS, TALLY_BYTES, controls, flat, read_report};
+use super::lower::{MAX_REPORTS, REPORTS, TALLY_BYTES, controls, read_report};
 use super::program::{Action, Program, Space};
 use crate::plan::Pass;
 use crate::profile;
+use crate::ranks::{Collective, Ranks, Shards};
 
 pub struct GpuNetwork<B: Backend> {
     gpu: &'static Shared<B>,
     layout: Arc<Layout>,
+    shards: Shards,
+    /// None if this rank is alone.
+    collective: Option<Box<dyn Collective>>,
     /// Indexed by [`Buffer`]; all but the weights appear when first used.
     buffers: [Option<B::Memory>; 5],
     rounded_weights: B::Memory,
     tally: B::Memory,
-    programs: HashMap<(u64, Pass), Arc<Program>>,
+    /// By graph, pass, and whether it sends its gradients.
+    programs: HashMap<(u64, Pass, bool), Arc<Program>>,
     /// Whether a pass has run since the last update.
     accumulating: bool,
     /// Those that are still on the device follow those that have been collected.
@@ -28,32 +33,46 @@ pub struct GpuNetwork<B: Backend> {
 }
 
 impl<B: Backend> GpuNetwork<B> {
-    pub fn new(weights: Weights) -> Result<Self> {
+    pub fn new(weights: Weights, ranks: Option<&Ranks>) -> Result<Self> {
         let (gpu, layout) = (B::shared()?, weights.layout().clone());
-        ensure!(u32::try_from(layout.padded_len()).is_ok(), "on a GPU a model may have at most 2³² parameters");
+        let shards = ranks.map_or(Shards::alone(&layout), |ranks| Shards::new(&layout, ranks.rank(), ranks.count()));
+        ensure!(u32::try_from(shards.len).is_ok(), "on a GPU a model may have at most 2³² parameters");
         let allocate = |bytes| gpu.lock()?.backend.allocate(bytes);
-        let (rounded_weights, tally) = (allocate(2 * layout.padded_len())?, allocate(TALLY_BYTES)?);
-        let (buffers, programs, accumulating, reports, reports_on_device) = Default::default();
-        let mut network =
-            Self { gpu, layout, buffers, rounded_weights, tally, programs, accumulating, reports, reports_on_device };
+        let mut network = Self {
+            gpu,
+            layout,
+            shards,
+            collective: ranks.map(|ranks| gpu.lock()?.backend.collective(ranks)).transpose()?,
+            buffers: Default::default(),
+            rounded_weights: allocate(2 * shards.len)?,
+            tally: allocate(TALLY_BYTES)?,
+            programs: HashMap::new(),
+            accumulating: false,
+            reports: Vec::new(),
+            reports_on_device: 0,
+        };
         network.write(Buffer::Weights, weights)?;
         Ok(network)
     }
 
     fn allocate(&mut self, buffer: Buffer) -> Result<()> {
         if self.buffers[buffer as usize].is_none() {
-            self.buffers[buffer as usize] = Some(self.gpu.lock()?.backend.allocate(4 * self.layout.padded_len())?);
+            let len = if buffer.is_sharded() { self.shards.own_len() } else { self.shards.len };
+            self.buffers[buffer as usize] = Some(self.gpu.lock()?.backend.allocate(4 * len)?);
             if buffer == Buffer::Ema {
-                self.copy_weights(Space::State(buffer))?;
+                self.run_once(Program::copy_slices(self.shards, Buffer::Weights, buffer), &[])?;
             }
         }
         Ok(())
     }
 
-    fn copy_weights(&self, to: Space) -> Result<()> {
-        let program = Program::copy(flat(Space::State(Buffer::Weights), &self.layout), flat(to, &self.layout));
+    fn memory(&self, buffer: Buffer) -> &B::Memory {
+        self.buffers[buffer as usize].as_ref().expect("the buffer was allocated")
+    }
+
+    fn run_once(&mut self, program: Program, inputs: &[&[f32]]) -> Result<()> {
         self.prepare(&program)?;
-        self.run(&program, &[]).map(drop)
+        self.run(&program, inputs).map(drop)
     }
 
     fn prepare(&self, program: &Program) -> Result<()> {
@@ -62,17 +81,19 @@ impl<B: Backend> GpuNetwork<B> {
         gpu.backend.compile(program.kernels().collect())
     }
 
-    fn program(&mut self, graph: &Graph, pass: Pass) -> Result<Arc<Program>> {
-        if !self.programs.contains_key(&(graph.id(), pass)) {
-            let program = Program::new(graph, &self.layout, pass)?;
+    fn program(&mut self, graph: &Graph, pass: Pass, ends_step: bool) -> Result<Arc<Program>> {
+        let sending = Some(self.shards).filter(|shards| ends_step && shards.ranks > 1);
+        let key = (graph.id(), pass, sending.is_some());
+        if !self.programs.contains_key(&key) {
+            let program = Program::new(graph, &self.layout, pass, sending)?;
             self.prepare(&program)?;
-            self.programs.insert((graph.id(), pass), Arc::new(program));
+            self.programs.insert(key, Arc::new(program));
         }
-        Ok(self.programs[&(graph.id(), pass)].clone())
+        Ok(self.programs[&key].clone())
     }
 
     /// Waits only if the program has an output.
-    fn run(&self, program: &Program, inputs: &[&[f32]]) -> Result<Vec<f32>> {
+    fn run(&mut self, program: &Program, inputs: &[&[f32]]) -> Result<Vec<f32>> {
         let Gpu { backend, arena, .. } = &mut *self.gpu.lock()?;
         let memory = |space| match space {
             Space::Arena => arena.as_ref().expect("the program was prepared"),
@@ -80,6 +101,7 @@ impl<B: Backend> GpuNetwork<B> {
             Space::RoundedWeights => &self.rounded_weights,
             Space::Tally => &self.tally,
         };
+        pulse::beat();
         assert_eq!(inputs.len(), program.inputs.len());
         for (to, values) in program.inputs.iter().zip(inputs) {
             assert_eq!(values.len(), to.rows * to.cols);
@@ -91,6 +113,20 @@ impl<B: Backend> GpuNetwork<B> {
                 match &call.action {
                     Action::Launch(launch) => backend.launch(launch, memory)?,
                     Action::Multiply(product) => backend.multiply(product, memory)?,
+                    Action::Exchange(exchange, span) => {
+                        let collective = self.collective.as_mut().expect("only several ranks exchange");
+                        // SAFETY: a program awaits its exchanges, or the update's does, before the span is used again.
+                        unsafe {
+                            collective.start(
+                                *exchange,
+                                B::address(memory(span.space), span.start),
+                                span.rows * span.cols,
+                            )?
+                        }
+                    }
+                    Action::AwaitExchanges => {
+                        self.collective.as_mut().map_or(Ok(()), |collective| collective.finish())?
+                    }
                 }
                 if one_by_one { backend.wait() } else { Ok(()) }
             };
@@ -115,19 +151,19 @@ impl<B: Backend> GpuNetwork<B> {
 
 impl<B: Backend> Network for GpuNetwork<B> {
     fn forward(&mut self, graph: &Graph, inputs: &[&[f32]]) -> Result<Vec<f32>> {
-        let program = self.program(graph, Pass::Forward)?;
+        let program = self.program(graph, Pass::Forward, false)?;
         self.run(&program, inputs)
     }
 
     fn reserve(&mut self, graph: &Graph) -> Result<()> {
         Buffer::ALL.into_iter().try_for_each(|buffer| self.allocate(buffer))?;
-        self.program(graph, Pass::Training { accumulate: false })?;
-        self.prepare(&Program::update(&self.layout, 0))
+        self.program(graph, Pass::Training { accumulate: false }, true)?;
+        self.prepare(&Program::update(self.shards, 0))
     }
 
-    fn accumulate(&mut self, graph: &Graph, inputs: &[&[f32]]) -> Result<()> {
+    fn accumulate(&mut self, graph: &Graph, inputs: &[&[f32]], ends_step: bool) -> Result<()> {
         self.allocate(Buffer::Gradients)?;
-        let program = self.program(graph, Pass::Training { accumulate: self.accumulating })?;
+        let program = self.program(graph, Pass::Training { accumulate: self.accumulating }, ends_step)?;
         self.accumulating = true;
         self.run(&program, inputs).map(drop)
     }
@@ -137,10 +173,9 @@ impl<B: Backend> Network for GpuNetwork<B> {
         if self.reports_on_device == MAX_REPORTS {
             self.collect_reports()?;
         }
-        let program = Program { inputs: vec![CONTROLS], ..Program::update(&self.layout, self.reports_on_device) };
+        let program = Program::update(self.shards, self.reports_on_device);
         (self.accumulating, self.reports_on_device) = (false, self.reports_on_device + 1);
-        self.prepare(&program)?;
-        self.run(&program, &[&controls(update)]).map(drop)
+        self.run_once(program, &[&controls(update)])
     }
 
     fn reports(&mut self) -> Result<Vec<StepReport>> {
@@ -148,21 +183,30 @@ impl<B: Backend> Network for GpuNetwork<B> {
         Ok(std::mem::take(&mut self.reports))
     }
 
-    fn read(&mut self, buffer: Buffer) -> Result<Weights> {
-        let mut values = Weights::zeroed(&self.layout)?;
-        match &self.buffers[buffer as usize] {
-            Some(memory) => self.gpu.lock()?.backend.download(memory, 0, values.flat_mut())?,
-            None if buffer == Buffer::Ema => return self.read(Buffer::Weights),
-            None => {}
+    fn layout(&self) -> &Arc<Layout> {
+        &self.layout
+    }
+
+    fn read_into(&mut self, mut buffer: Buffer, values: &mut Weights) -> Result<()> {
+        self.allocate(buffer)?;
+        if buffer.is_sharded() && self.shards.ranks > 1 {
+            // Between steps the gradients are free to gather into.
+            self.allocate(Buffer::Gradients)?;
+            self.run_once(Program::copy_slices(self.shards, buffer, Buffer::Gradients), &[])?;
+            buffer = Buffer::Gradients;
         }
-        Ok(values)
+        self.gpu.lock()?.backend.download(self.memory(buffer), 0, values.flat_mut())
     }
 
     fn write(&mut self, buffer: Buffer, values: Weights) -> Result<()> {
         assert_eq!(*values.layout(), self.layout);
         self.allocate(buffer)?;
-        let memory = self.buffers[buffer as usize].as_ref().expect("it was just allocated");
-        self.gpu.lock()?.backend.upload(memory, 0, values.flat())?;
-        if buffer == Buffer::Weights { self.copy_weights(Space::RoundedWeights) } else { Ok(()) }
+        let (shards, values) = (self.shards, values.padded(self.shards.len));
+        let upload = |start: usize, values| self.gpu.lock()?.backend.upload(self.memory(buffer), 4 * start, values);
+        match buffer {
+            Buffer::Gradients => upload(0, values),
+            Buffer::Weights => upload(0, values).and_then(|()| self.run_once(Program::round_weights(shards), &[])),
+            _ => shards.slices().try_for_each(|slice| upload(slice.own.start, &values[slice.whole])),
+        }
     }
 }

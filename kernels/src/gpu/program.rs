@@ -5,6 +5,7 @@ use nwm_graph::Buffer;
 use super::gemm::Product;
 use super::kernel::{Kernel, Op, Shape, WIDE_LINE};
 use crate::Precision;
+use crate::ranks::Exchange;
 
 /// Kernels are handed addresses that are multiples of this, which every API accepts. The rest is compiled in.
 pub const BINDING_ALIGNMENT: usize = 256;
@@ -82,6 +83,9 @@ impl Launch {
 pub enum Action {
     Launch(Launch),
     Multiply(Product),
+    /// Starts on a dense span, behind the calls that follow.
+    Exchange(Exchange, Operand),
+    AwaitExchanges,
 }
 
 pub struct Call {
@@ -102,7 +106,7 @@ impl Program {
     pub fn kernels(&self) -> impl Iterator<Item = &Kernel> {
         self.calls.iter().filter_map(|call| match &call.action {
             Action::Launch(launch) => Some(&launch.kernel),
-            Action::Multiply(_) => None,
+            _ => None,
         })
     }
 }

@@ -13,6 +13,7 @@ use super::backend::{Backend, Shared};
 use super::gemm::Product;
 use super::kernel::{CUBE_THREADS, Formula, Kernel, Op};
 use super::program::{BINDING_ALIGNMENT, Launch, Operand, Space};
+use crate::ranks::{Collective, Ranks};
 
 pub struct Vulkan {
     client: ComputeClient<WgpuRuntime>,
@@ -116,6 +117,14 @@ impl Backend for Vulkan {
 
     fn multiply<'m>(&mut self, product: &Product, memory: impl Fn(Space) -> &'m Handle) -> Result<()> {
         self.launch(&product.plain(), memory)
+    }
+
+    fn collective(&mut self, _: &Ranks) -> Result<Box<dyn Collective>> {
+        anyhow::bail!("Vulkan runs one rank only")
+    }
+
+    fn address(_: &Handle, _: usize) -> usize {
+        unreachable!("Vulkan has no collective")
     }
 
     fn wait(&mut self) -> Result<()> {

@@ -7,10 +7,15 @@ use super::{Attended, Factor, Finish, Map, Place, Step, Target, View};
 use crate::Precision;
 
 pub fn append(lowering: &mut Lowering, accumulate: bool) {
-    let nodes = lowering.graph.nodes();
+    let (nodes, recomputed) = (lowering.graph.nodes(), lowering.graph.recomputed());
     let mut backward = Backward { lowering, accumulate, gradients: vec![Gradient::default(); nodes.len()] };
     backward.start();
-    nodes.iter().rev().skip(1).for_each(|node| backward.hand_back(node));
+    for node in nodes.iter().rev().skip(1) {
+        if let Some(part) = recomputed.iter().find(|part| part.end == node.value.node + 1) {
+            backward.lowering.recompute(part.clone());
+        }
+        backward.hand_back(node);
+    }
 }
 
 #[derive(Clone, Default)]

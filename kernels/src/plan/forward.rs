@@ -1,6 +1,7 @@
 //! Gives each node of a graph a buffer, and the steps that fill it.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use nwm_graph::{Graph, Layout, Node, Op, Value};
 
@@ -39,6 +40,15 @@ impl<'a> Lowering<'a> {
             lowering.compute(node, result);
         }
         lowering
+    }
+
+    /// Computes these nodes again, into new buffers, so that the old ones need not have lasted.
+    pub fn recompute(&mut self, nodes: Range<usize>) {
+        for node in self.graph.nodes()[nodes].iter().filter(|node| !node.op.operands().is_empty()) {
+            let result = self.scratch(node.value.shape(), self.results[node.value.node].precision);
+            self.results[node.value.node] = result;
+            self.compute(node, result);
+        }
     }
 
     pub fn scratch(&mut self, [rows, cols]: [usize; 2], precision: Precision) -> View {

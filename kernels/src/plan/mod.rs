@@ -8,9 +8,12 @@ mod fuse;
 mod memory;
 mod step;
 
+use std::ops::Range;
+
 use nwm_graph::{Graph, Layout};
 
 use crate::Precision;
+use crate::ranks::Shards;
 use forward::Lowering;
 pub use step::*;
 
@@ -33,6 +36,21 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// For each step, the buckets of gradients that are complete after it. They come in the same order in every plan.
+    pub fn completed(&self, shards: Shards) -> Vec<Vec<Range<usize>>> {
+        let gradients = |step: &Step| step.views().into_iter().filter(|view| view.place == Place::Gradients);
+        let ends = self
+            .steps
+            .iter()
+            .map(|step| gradients(step).map(|view| view.offset + (view.rows - 1) * view.stride + view.cols).max());
+        let ends: Vec<_> = ends.collect();
+        let mut completed = vec![Vec::new(); self.steps.len()];
+        for bucket in shards.buckets() {
+            completed[ends.iter().rposition(|&end| end > Some(bucket.start)).unwrap_or(0)].push(bucket);
+        }
+        completed
+    }
+
     pub fn new(graph: &Graph, layout: &Layout, precision: Precision, pass: Pass) -> Plan {
         let mut lowering = Lowering::forward(graph, layout, precision);
         if let Pass::Training { accumulate } = pass {

@@ -3,6 +3,7 @@
 use std::ffi::{CString, c_void};
 use std::fmt;
 use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Result, anyhow, ensure};
 use cudarc::driver::result::{self, DriverError, device, event, module, stream};
@@ -20,7 +21,7 @@ pub fn gpu_present() -> bool {
     let hidden = std::env::var("CUDA_VISIBLE_DEVICES").is_ok_and(|list| list.is_empty() || list == "-1");
     let is_gpu = |name: &str| name.strip_prefix("nvidia").is_some_and(|number| number.parse::<u32>().is_ok());
     let mut devices = Path::new("/dev").read_dir().into_iter().flatten().flatten();
-    !hidden && (devices.any(|entry| is_gpu(&entry.file_name().to_string_lossy())) || first_device().is_ok())
+    !hidden && (devices.any(|entry| is_gpu(&entry.file_name().to_string_lossy())) || chosen_device().is_ok())
 }
 
 /// Names the driver's function in an error.
@@ -38,11 +39,23 @@ fn named<T>(function: &str, outcome: Result<T, DriverError>) -> Result<T> {
     })
 }
 
-fn first_device() -> Result<sys::CUdevice> {
+static LOCAL_RANK: AtomicUsize = AtomicUsize::new(0);
+
+/// The ranks of one machine take its visible GPUs in turn. Call this before anything else here.
+pub fn choose_card(local_rank: usize) {
+    LOCAL_RANK.store(local_rank, Ordering::Relaxed);
+}
+
+/// With its ordinal.
+fn chosen_device() -> Result<(sys::CUdevice, usize)> {
     // SAFETY: this only tries to load the library. Without it, the calls below would panic.
     ensure!(unsafe { sys::is_culib_present() }, "NVIDIA's driver (libcuda.so.1) is not installed");
-    let device = named("cuInit", result::init()).and_then(|()| named("cuDeviceGet", device::get(0)));
-    device.map_err(|error| anyhow!("the driver offers no GPU: {error}"))
+    let find = || {
+        let count = named("cuInit", result::init()).and_then(|()| named("cuDeviceGetCount", device::get_count()))?;
+        let ordinal = LOCAL_RANK.load(Ordering::Relaxed) % count.max(1) as usize;
+        named("cuDeviceGet", device::get(ordinal as i32)).map(|device| (device, ordinal))
+    };
+    find().map_err(|error| anyhow!("the driver offers no GPU: {error}"))
 }
 
 pub struct Card {
@@ -52,6 +65,7 @@ pub struct Card {
     pub memory_bytes: usize,
     /// The newest CUDA that the driver can run.
     pub cuda: Version,
+    pub ordinal: usize,
     device: sys::CUdevice,
 }
 
@@ -60,8 +74,8 @@ impl Card {
         self.capability >= 80
     }
 
-    pub fn first() -> Result<Card> {
-        let device = first_device()?;
+    pub fn chosen() -> Result<Card> {
+        let (device, ordinal) = chosen_device()?;
         let mut version = 0;
         // SAFETY: the pointer is valid, and the device came from the driver.
         let (major, minor, memory_bytes) = unsafe {
@@ -74,7 +88,7 @@ impl Card {
         };
         let (name, cuda) = (named("cuDeviceGetName", device::get_name(device))?, Version::from_number(version as u32));
         ensure!(cuda.major >= 12, "the driver of {name} stops at CUDA {cuda}; install driver 525 or later");
-        Ok(Card { name, capability: (10 * major + minor) as u32, memory_bytes, cuda, device })
+        Ok(Card { name, capability: (10 * major + minor) as u32, memory_bytes, cuda, ordinal, device })
     }
 }
 
@@ -152,16 +166,23 @@ impl Stream {
         let stage = |_| {
             // SAFETY: the memory is written before it is read.
             let memory = named("cuMemHostAlloc", unsafe { result::malloc_host(STAGE_BYTES, 0) })?.cast();
-            Ok(Stage {
-                memory,
-                read: named("cuEventCreate", event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING))?,
-            })
+            Ok(Stage { memory, read: new_event()? })
         };
         Ok(Self {
             queue: Queue { context, stream },
             stages: (0..STAGES).map(stage).collect::<Result<_>>()?,
             uploads: 0,
         })
+    }
+
+    pub fn side_stream(&self) -> Result<SideStream> {
+        // Above the main one, so that an exchange need not wait for a free multiprocessor behind large products.
+        let (_, highest) = named("cuCtxGetStreamPriorityRange", stream::get_priority_range())?;
+        let side = named(
+            "cuStreamCreateWithPriority",
+            stream::create_with_priority(stream::StreamKind::NonBlocking, highest),
+        )?;
+        Ok(SideStream { main: self.queue.stream, side, event: new_event()? })
     }
 
     pub fn handle(&self) -> sys::CUstream {
@@ -237,5 +258,43 @@ impl Stream {
     pub fn wait(&self) -> Result<()> {
         // SAFETY: the stream is live.
         named("cuStreamSynchronize", unsafe { stream::synchronize(self.handle()) })
+    }
+}
+
+fn new_event() -> Result<sys::CUevent> {
+    named("cuEventCreate", event::create(sys::CUevent_flags::CU_EVENT_DISABLE_TIMING))
+}
+
+/// A second stream, for work that runs beside the main one's. The host waits for neither.
+pub struct SideStream {
+    main: sys::CUstream,
+    side: sys::CUstream,
+    event: sys::CUevent,
+}
+
+impl SideStream {
+    pub fn handle(&self) -> sys::CUstream {
+        self.side
+    }
+
+    /// What this stream is given next waits for what the main one has been given so far.
+    pub fn follow(&self) -> Result<()> {
+        self.order(self.main, self.side)
+    }
+
+    /// The other way round.
+    pub fn rejoin(&self) -> Result<()> {
+        self.order(self.side, self.main)
+    }
+
+    fn order(&self, earlier: sys::CUstream, later: sys::CUstream) -> Result<()> {
+        // SAFETY: the handles are live. A wait keeps to the record before it, so the event can be used again at once.
+        unsafe {
+            named("cuEventRecord", event::record(self.event, earlier))?;
+            named(
+                "cuStreamWaitEvent",
+                stream::wait_event(later, self.event, sys::CUevent_wait_flags::CU_EVENT_WAIT_DEFAULT),
+            )
+        }
     }
 }

@@ -3,6 +3,7 @@
 mod blas;
 mod compiler;
 mod driver;
+mod nccl;
 mod symbols;
 mod toolkit;
 
@@ -16,15 +17,17 @@ use super::backend::{Backend, Shared};
 use super::gemm::Product;
 use super::kernel::{CUBE_THREADS, Kernel};
 use super::program::{Launch, Operand, Space};
+use crate::ranks::{Collective, Ranks};
 use blas::Blas;
 pub use compiler::{Compiled, launch_arguments};
-pub use driver::{Card, gpu_present};
+pub use driver::{Card, choose_card, gpu_present};
 use driver::{DeviceMemory, Function, Stream};
+use nccl::OverNccl;
 pub use toolkit::{NEWEST, Toolkit, Version};
 
 const WARP: usize = 32;
 
-/// The first visible GPU, and libraries that suit its driver.
+/// This process's GPU, and libraries that suit its driver.
 pub struct System {
     pub card: Card,
     pub toolkit: Toolkit,
@@ -33,7 +36,7 @@ pub struct System {
 impl System {
     pub fn get() -> Result<&'static System> {
         static FOUND: LazyLock<Result<System, String>> = LazyLock::new(|| {
-            let find = || Card::first().and_then(|card| Ok(System { toolkit: Toolkit::find(card.cuda)?, card }));
+            let find = || Card::chosen().and_then(|card| Ok(System { toolkit: Toolkit::find(card.cuda)?, card }));
             find().map_err(|error| format!("{error:#}"))
         });
         FOUND.as_ref().map_err(|error| anyhow!("{error}"))
@@ -68,7 +71,7 @@ impl Cuda {
     fn open() -> Result<Self> {
         let system = System::get()?;
         let stream = Stream::open(&system.card)?;
-        Ok(Self { system, blas: Blas::new(system.toolkit.blas()?, &stream)?, stream, functions: HashMap::new() })
+        Ok(Self { system, blas: Blas::new(system.toolkit.blas()?.1, &stream)?, stream, functions: HashMap::new() })
     }
 }
 
@@ -129,6 +132,14 @@ impl Backend for Cuda {
         let plain = product.plain();
         self.compile(vec![&plain.kernel])?;
         self.launch(&plain, memory)
+    }
+
+    fn collective(&mut self, ranks: &Ranks) -> Result<Box<dyn Collective>> {
+        Ok(Box::new(OverNccl::new(self.system.toolkit.nccl()?.1, self.stream.side_stream()?, ranks)?))
+    }
+
+    fn address(memory: &DeviceMemory, start: usize) -> usize {
+        memory.at(start) as usize
     }
 
     fn wait(&mut self) -> Result<()> {

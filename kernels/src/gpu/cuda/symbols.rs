@@ -1,4 +1,4 @@
-//! The functions of NVRTC and cuBLASLt that we call.
+//! The functions of NVRTC, cuBLASLt and NCCL that we call.
 //!
 //! cudarc would load whichever version the system offers first, and panic at a missing symbol. These tables are
 //! filled from the file that we chose, all at once, and the compiler checks each signature against cudarc's.
@@ -8,6 +8,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use cudarc::cublaslt::sys::*;
+use cudarc::nccl::sys::{
+    self as nccl, ncclAllGather, ncclCommInitRank, ncclGetLastError, ncclGetUniqueId, ncclReduceScatter,
+};
 use cudarc::nvrtc::sys::*;
 use libloading::Library;
 use nwm_graph::EngineFailure;
@@ -23,17 +26,23 @@ pub fn open(path: &Path) -> Result<&'static Library> {
     Ok(Box::leak(Box::new(library)))
 }
 
+macro_rules! returned {
+    ($first:ty $(, $other:ty)?) => {
+        $first
+    };
+}
+
 macro_rules! symbols {
-    ($table:ident -> $status:ty { $($name:ident($($argument:ty),*);)* }) => {
+    ($table:ident -> $usual:ty { $($name:ident($($argument:ty),*) $(-> $own:ty)?;)* }) => {
         #[allow(non_snake_case)]
         pub struct $table {
-            $(pub $name: unsafe extern "C" fn($($argument),*) -> $status,)*
+            $(pub $name: unsafe extern "C" fn($($argument),*) -> returned!($($own,)? $usual),)*
         }
 
         impl $table {
             pub fn load(path: &Path) -> Result<Self> {
                 let library = open(path)?;
-                $(const _: unsafe fn($($argument),*) -> $status = $name;)*
+                $(const _: unsafe fn($($argument),*) -> returned!($($own,)? $usual) = $name;)*
                 let lacks = |name| format!("{} lacks {name}", path.display());
                 // SAFETY: the signatures are those of NVIDIA's headers, from which cudarc's are generated.
                 Ok(Self { $($name: *unsafe { library.get(stringify!($name)) }.with_context(|| lacks(stringify!($name)))?,)* })
@@ -77,4 +86,14 @@ symbols!(CublasLt -> cublasStatus_t {
         *const c_void, *const c_void, cublasLtMatrixLayout_t, *mut c_void, cublasLtMatrixLayout_t,
         *const cublasLtMatmulAlgo_t, *mut c_void, usize, cudaStream_t
     );
+});
+
+symbols!(Nccl -> nccl::ncclResult_t {
+    ncclGetUniqueId(*mut nccl::ncclUniqueId);
+    ncclCommInitRank(*mut nccl::ncclComm_t, c_int, nccl::ncclUniqueId, c_int);
+    ncclReduceScatter(
+        *const c_void, *mut c_void, usize, nccl::ncclDataType_t, nccl::ncclRedOp_t, nccl::ncclComm_t, nccl::cudaStream_t
+    );
+    ncclAllGather(*const c_void, *mut c_void, usize, nccl::ncclDataType_t, nccl::ncclComm_t, nccl::cudaStream_t);
+    ncclGetLastError(nccl::ncclComm_t) -> *const c_char;
 });

@@ -8,7 +8,7 @@ use std::{env, fmt, fs};
 
 use anyhow::{Context, Result, anyhow, bail};
 
-use super::symbols::{self, CublasLt, Nvrtc};
+use super::symbols::{self, CublasLt, Nccl, Nvrtc};
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub struct Version {
@@ -31,6 +31,7 @@ impl Version {
             // cuBLAS has minor versions of its own, and any will do.
             (12, "cublas") => "nvidia-cublas-cu12".into(),
             (major, "cublas") => format!("'nvidia-cublas=={major}.*'"),
+            (major, "nccl") => format!("nvidia-nccl-cu{major}"),
             (12, "crt") => format!("'nvidia-cuda-nvcc-cu12=={self}.*'"),
             (12, part) => format!("'nvidia-cuda-{part}-cu12=={self}.*'"),
             (_, part) => format!("'nvidia-cuda-{part}=={self}.*'"),
@@ -53,9 +54,12 @@ pub struct Toolkit {
     pub(super) nvrtc: Nvrtc,
     /// Where to look, in order.
     folders: Vec<PathBuf>,
-    /// Half a gigabyte, so it is loaded only if it is used.
-    blas: OnceLock<Result<(PathBuf, CublasLt), String>>,
+    /// Hundreds of megabytes each, so they are loaded only if they are used.
+    blas: Lazy<CublasLt>,
+    nccl: Lazy<Nccl>,
 }
+
+type Lazy<Symbols> = OnceLock<Result<(PathBuf, Symbols), String>>;
 
 fn version_by(ask: impl FnOnce(&mut i32, &mut i32)) -> Version {
     let (mut major, mut minor) = (0, 0);
@@ -101,29 +105,31 @@ impl Toolkit {
         if builtins.exists() {
             symbols::open(&builtins)?;
         }
-        Ok(Toolkit { version, nvrtc_path, nvrtc, folders, blas: OnceLock::new() })
+        Ok(Toolkit { version, nvrtc_path, nvrtc, folders, blas: Lazy::new(), nccl: Lazy::new() })
     }
 
-    fn loaded_blas(&self) -> Result<&(PathBuf, CublasLt)> {
-        let load = || {
-            let (major, advice) = (self.version.major, self.version.install(["cublas"]));
-            let path = locate(&self.folders, "cublasLt", major);
-            let path = path.with_context(|| format!("libcublasLt.so.{major} was not found; run `{advice}`"))?;
-            CublasLt::load(&path).map(|symbols| (path, symbols))
+    /// Loads a library, and resolves every function of it that we call.
+    fn library<'a, T>(
+        &self,
+        slot: &'a Lazy<T>,
+        (name, major, wheel): (&str, u32, &str),
+        load: fn(&Path) -> Result<T>,
+    ) -> Result<(&'a Path, &'a T)> {
+        let find = || {
+            let advice = || format!("lib{name}.so.{major} was not found; run `{}`", self.version.install([wheel]));
+            let path = locate(&self.folders, name, major).with_context(advice)?;
+            load(&path).map(|symbols| (path, symbols))
         };
-        self.blas
-            .get_or_init(|| load().map_err(|error| format!("{error:#}")))
-            .as_ref()
-            .map_err(|error| anyhow!("{error}"))
+        let found = slot.get_or_init(|| find().map_err(|error| format!("{error:#}")));
+        found.as_ref().map(|(path, symbols)| (path.as_path(), symbols)).map_err(|error| anyhow!("{error}"))
     }
 
-    pub(super) fn blas(&self) -> Result<&CublasLt> {
-        Ok(&self.loaded_blas()?.1)
+    pub fn blas(&self) -> Result<(&Path, &CublasLt)> {
+        self.library(&self.blas, ("cublasLt", self.version.major, "cublas"), CublasLt::load)
     }
 
-    /// Loads the library, and resolves every function of it that we call.
-    pub fn blas_path(&self) -> Result<&Path> {
-        Ok(&self.loaded_blas()?.0)
+    pub fn nccl(&self) -> Result<(&Path, &Nccl)> {
+        self.library(&self.nccl, ("nccl", 2, "nccl"), Nccl::load)
     }
 
     /// The folders that hold CUDA's headers. Only the burn engine needs them.

@@ -12,7 +12,9 @@ use super::kernel::{Formula, Gather, Op, Styling, WIDE_LINE};
 use super::program::{Action, BINDING_ALIGNMENT, Call, Launch, Operand, Program, Space};
 use crate::Precision;
 use crate::plan::{Factor, Finish, Map, Pass, Place, Plan, Step, Target, View};
-pub use update::{CONTROLS, MAX_REPORTS, REPORTS, TALLY_BYTES, controls, flat, read_report};
+use crate::ranks::{Exchange, Shards};
+use update::flat;
+pub use update::{MAX_REPORTS, REPORTS, TALLY_BYTES, controls, read_report};
 
 struct Lowering {
     calls: Vec<Call>,
@@ -25,7 +27,8 @@ struct Lowering {
 }
 
 impl Program {
-    pub fn new(graph: &Graph, layout: &Layout, pass: Pass) -> Result<Program> {
+    /// With `sending`, each bucket of gradients starts on its way to the other ranks as soon as it is complete.
+    pub fn new(graph: &Graph, layout: &Layout, pass: Pass, sending: Option<Shards>) -> Result<Program> {
         let plan = Plan::new(graph, layout, Precision::Bf16, pass);
         let find = |view| operand(&plan, view);
         let mut lowering = Lowering::above(plan.arena_bytes);
@@ -33,7 +36,8 @@ impl Program {
         lowering.begin("inputs");
         let inputs: Vec<_> = plan.inputs.iter().map(|input| lowering.dense([input.rows, input.cols])).collect();
         inputs.iter().zip(&plan.inputs).for_each(|(&from, &to)| lowering.copy(from, find(to)));
-        for step in &plan.steps {
+        let completed = sending.map(|shards| plan.completed(shards)).unwrap_or_default();
+        for (number, step) in plan.steps.iter().enumerate() {
             // Two threads would write the halves of one word.
             let split_word = step.views().iter().any(|view| {
                 matches!(view.place, Place::Scratch(_)) && view.precision == Precision::Bf16 && view.offset % 2 == 1
@@ -44,6 +48,9 @@ impl Program {
             );
             lowering.begin(step.name());
             lowering.step(step.map(find));
+            for bucket in completed.get(number).into_iter().flatten() {
+                lowering.exchange(Exchange::ReduceScatter, flat(Space::State(Buffer::Gradients), bucket.clone()));
+            }
         }
         lowering.begin("output");
         let result = find(plan.output);
@@ -55,14 +62,6 @@ impl Program {
             }
         };
         Ok(Program { inputs, output, ..lowering.finish() })
-    }
-
-    /// Converts if the precisions differ.
-    pub(super) fn copy(from: Operand, to: Operand) -> Program {
-        let mut lowering = Lowering::above(0);
-        lowering.begin("copy");
-        lowering.copy(from, to);
-        lowering.finish()
     }
 }
 
@@ -118,6 +117,15 @@ impl Lowering {
         self.calls.push(Call { name, action: Action::Multiply(product) });
     }
 
+    fn exchange(&mut self, exchange: Exchange, span: Operand) {
+        self.calls.push(Call { name: format!("{exchange:?}"), action: Action::Exchange(exchange, span) });
+    }
+
+    fn await_exchanges(&mut self) {
+        self.calls.push(Call { name: "waiting for the other ranks".into(), action: Action::AwaitExchanges });
+    }
+
+    /// Converts if the precisions differ.
     fn copy(&mut self, from: Operand, to: Operand) {
         self.map(from, None, Target::set(to));
     }
