@@ -106,7 +106,7 @@ fn budgets(
     let helpers = 200 * MIB + usize::from(is_run && config.tokenizer != TokenizerChoice::Pixels) * 700 * MIB;
     // Rank 0 holds the weights, the EMA and both moments; each of the others one of them at a time.
     let checkpoint = ("checkpoint being saved", usize::from(is_run) * (3 + neighbours) * copy);
-    let limit = config.memory_limit_gib.map_or_else(host_limit, |limit| (limit * (1024 * MIB) as f64) as usize);
+    let limit = config.memory_limit_gib.map_or_else(|| host_limit(neighbours), |limit| (limit * (1024 * MIB) as f64) as usize);
     let mut host = Budget {
         place: "on the host",
         parts: vec![checkpoint, ("program, VAE and evaluator", neighbours * helpers)],
@@ -120,13 +120,15 @@ fn budgets(
     Ok(vec![Budget { place: "on the GPU", parts: training, limit }, host])
 }
 
-/// The least of the machine's memory, the limits of every control group around this process, and its address space.
-fn host_limit() -> usize {
+/// The least of the machine's memory, the limits of every control group around this process, and the address
+/// spaces of its `processes`.
+fn host_limit(processes: usize) -> usize {
     let read = |path: &Path| fs::read_to_string(path).unwrap_or_default();
     let number_after =
         |text: String, label: &str| text.split_once(label)?.1.split_whitespace().next()?.parse::<usize>().ok();
     let machine = number_after(read("/proc/meminfo".as_ref()), "MemTotal:").map(|kibibytes| kibibytes << 10);
-    let mut limits = vec![machine, number_after(read("/proc/self/limits".as_ref()), "Max address space")];
+    let address_space = number_after(read("/proc/self/limits".as_ref()), "Max address space");
+    let mut limits = vec![machine, address_space.map(|each| each.saturating_mul(processes))];
     for line in read("/proc/self/cgroup".as_ref()).lines() {
         let (root, file, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
             [_, "", group] => ("/sys/fs/cgroup", "memory.max", group),

@@ -7,6 +7,7 @@
 // SIM_CAPABILITY, SIM_DRIVER, SIM_MEMORY_MB and SIM_FREE_MB describe the card.
 // SIM_FAULT is a kernel whose launch fails,
 // `products` for wrong products, `algorithms` for a cuBLASLt that has none, or `init` for a driver that finds no card.
+// NCCL reports a network error to rank 1 once the file `cut` is in the working directory.
 // SIM_CACHE is a folder for compiled kernels.
 #include <cublasLt.h>
 #include <cuda.h>
@@ -356,6 +357,11 @@ struct ncclComm {
 };
 
 const char* ncclGetLastError(ncclComm_t) { return ""; }
+
+ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
+    bool cut = comm->rank == 1 && access("cut", F_OK) == 0;
+    return *state = cut ? ncclRemoteError : ncclSuccess, ncclSuccess;
+}
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
     return close(mkstemp(strcpy(id->internal, "/tmp/simulated-nccl-XXXXXX"))), ncclSuccess;

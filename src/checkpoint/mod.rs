@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use nwm_datasets::checksum;
-use nwm_kernels::{Buffer, Network};
+use nwm_kernels::{Buffer, Network, pulse};
 use nwm_models::tensor_file::TensorFile;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
@@ -24,6 +24,7 @@ pub use snapshot::{Snapshot, await_writes};
 pub use source::Source;
 
 const FORMAT_VERSION: u64 = 1;
+const SEAL: &str = "checksum";
 const STATE_FILE: &str = "state.json";
 pub const MODEL_FILE: &str = "model.safetensors";
 pub const EMA_FILE: &str = "ema.safetensors";
@@ -59,6 +60,24 @@ pub struct State {
     checksums: BTreeMap<String, String>,
 }
 
+impl State {
+    /// As JSON, with a checksum of itself.
+    fn sealed(&self) -> Result<Vec<u8>> {
+        let mut tree = serde_json::to_value(self)?;
+        tree[SEAL] = checksum::of_bytes(tree.to_string().as_bytes()).into();
+        Ok(serde_json::to_vec_pretty(&tree)?)
+    }
+
+    fn unseal(json: &[u8]) -> Result<State> {
+        let mut tree: Value = serde_json::from_slice(json)?;
+        ensure!(tree["format_version"].as_u64() <= Some(FORMAT_VERSION), TooNew);
+        let seal = tree.as_object_mut().and_then(|keys| keys.shift_remove(SEAL));
+        let intact = seal == Some(checksum::of_bytes(tree.to_string().as_bytes()).into());
+        ensure!(intact, "it is damaged or was edited: it does not have its own checksum");
+        Ok(serde_json::from_value(tree)?)
+    }
+}
+
 /// Not damage: a later release wrote the checkpoint.
 #[derive(Debug)]
 pub struct TooNew;
@@ -77,11 +96,7 @@ pub struct Checkpoint {
 impl Checkpoint {
     pub fn open(folder: &Path) -> Result<Self> {
         let path = folder.join(STATE_FILE);
-        let read = || {
-            let tree: Value = serde_json::from_slice(&fs::read(&path)?)?;
-            ensure!(tree["format_version"].as_u64() <= Some(FORMAT_VERSION), TooNew);
-            Ok(serde_json::from_value(tree)?)
-        };
+        let read = || State::unseal(&fs::read(&path)?);
         let state = read().with_context(|| format!("cannot read {}", path.display()))?;
         Ok(Self { folder: folder.into(), state })
     }
@@ -107,6 +122,7 @@ impl Checkpoint {
             let file = TensorFile::open(&self.folder.join(name))?;
             for &(prefix, buffer) in buffers {
                 network.write(buffer, file.weights(network.layout(), prefix)?)?;
+                pulse::beat();
             }
         }
         Ok(())

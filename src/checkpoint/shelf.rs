@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use nwm_datasets::atomic::PARTIAL;
 
 use super::{Checkpoint, Snapshot, TooNew};
@@ -55,8 +55,13 @@ impl Shelf {
     /// Changes nothing. Having checkpoints and no whole one is an error.
     pub fn newest_whole(&self) -> Result<Found> {
         let mut damaged = Vec::new();
-        for (_, folder) in self.list()? {
-            match Checkpoint::open(&folder).and_then(|checkpoint| checkpoint.verify().map(|()| checkpoint)) {
+        for (step, folder) in self.list()? {
+            let whole = Checkpoint::open(&folder).and_then(|checkpoint| {
+                let held = checkpoint.state.progress.step;
+                ensure!(held == step, "{} holds step {held}", folder.display());
+                checkpoint.verify().map(|()| checkpoint)
+            });
+            match whole {
                 Ok(checkpoint) => return Ok(Found { checkpoint: Some(checkpoint), damaged }),
                 Err(error) if error.is::<TooNew>() => return Err(error),
                 Err(error) => damaged.push((folder, error)),

@@ -7,7 +7,8 @@ use std::sync::{Arc, Mutex, TryLockError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use nwm_datasets::{atomic, checksum};
+use nwm_datasets::atomic;
+use nwm_datasets::checksum::Hashing;
 use nwm_kernels::{Layout, Network, Weights};
 use nwm_models::tensor_file;
 
@@ -68,11 +69,12 @@ impl Snapshot {
                 let finite = |weights: &Weights| weights.flat().iter().fold(true, |all, value| all & value.is_finite());
                 ensure!(sets.iter().all(|(_, weights)| finite(weights)), "the weights are not finite");
                 let file = File::create_new(folder.join(name))?;
-                tensor_file::write(sets, &file)?;
+                let mut hashing = Hashing::new(&file);
+                tensor_file::write(sets, &mut hashing)?;
                 file.sync_all()?;
-                self.state.checksums.insert(name.into(), checksum::of_files(&[folder.join(name)])?);
+                self.state.checksums.insert(name.into(), hashing.checksum());
             }
-            atomic::write_file(&folder.join(STATE_FILE), &serde_json::to_vec_pretty(&self.state)?)
+            atomic::write_file(&folder.join(STATE_FILE), &self.state.sealed()?)
         })
     }
 }

@@ -1,5 +1,6 @@
 //! Becoming one of a run's ranks, and ending as one.
 
+pub mod agreement;
 mod environment;
 mod join;
 mod store;
@@ -43,15 +44,18 @@ pub fn with_team<T>(timeouts: Timeouts, nproc: Option<usize>, work: impl FnOnce(
     let streams = join::connect(&placement, Duration::from_secs(timeouts.join))?;
     let ranks = Ranks::new(placement.rank, streams, timeouts.silence, end_process)?;
     match share_machine(&ranks).and_then(|neighbours| work(&Team { ranks: ranks.clone(), neighbours })) {
-        Err(error) if ranks.count() > 1 && !error.is::<Signalled>() => {
-            ranks.fail(format!("rank {}: {error:#}", ranks.rank()), exit_status(&error))
-        }
+        Err(error) if ranks.count() > 1 && !error.is::<Signalled>() => abandon(&ranks, &error),
         outcome => {
             ranks.leave()?;
             children.into_iter().try_for_each(|mut child| child.wait().map(drop))?;
             outcome
         }
     }
+}
+
+/// Ends every rank now. Unwinding first could wait for ever, on a GPU that is inside an exchange.
+pub fn abandon(ranks: &Ranks, error: &anyhow::Error) -> ! {
+    ranks.fail(format!("rank {}: {error:#}", ranks.rank()), exit_status(error))
 }
 
 /// The others run this same command. They end when this process does, since their links to it close.
@@ -74,7 +78,7 @@ fn share_machine(ranks: &Ranks) -> Result<usize> {
     let all = ranks.exchange(own.clone())?;
     let on_this_machine = |some: &[(String, _)]| some.iter().filter(|other| other.0 == own.0).count();
     cuda::choose_card(environment::local_rank()?.unwrap_or(on_this_machine(&all[..ranks.rank()])));
-    if env::var_os("RAYON_NUM_THREADS").is_none() {
+    if ranks.count() > 1 && env::var_os("RAYON_NUM_THREADS").is_none() {
         // A launcher that binds each rank to its own cores has divided them already.
         let (cores, rivals) =
             (thread::available_parallelism()?.get(), all.iter().filter(|&other| *other == own).count());

@@ -1,6 +1,5 @@
 //! The training loop.
 
-mod agreement;
 pub mod batches;
 mod meter;
 mod origin;
@@ -20,7 +19,7 @@ use nwm_models::denoiser::Denoiser;
 
 use crate::checkpoint::{Fingerprints, Progress, step_name};
 use crate::config::Config;
-use crate::launch::Team;
+use crate::launch::{Team, abandon};
 use crate::{Failure, Signalled};
 use batches::{Batches, StepBatch};
 use meter::Meter;
@@ -66,7 +65,8 @@ impl Run<'_> {
             let learned = self.learn(&mut learner, batches, last, &mut saver, &mut meter);
             // What was learned is kept, unless it is what went wrong, or the other ranks are not here to help.
             match learned {
-                Err(error) if meter.skipping() || self.team.ranks.count() > 1 => Err(error),
+                Err(error) if self.team.ranks.count() > 1 => abandon(&self.team.ranks, &error),
+                Err(error) if meter.skipping() => Err(error),
                 learned => learned.and(saver.save_last(&mut learner)),
             }
         })?;
@@ -112,7 +112,7 @@ impl Run<'_> {
                 saver.save(learner)?;
             }
             if due(config.eval_every) {
-                meter.pause(|| self.evaluate(learner).map_err(|error| self.carry_on(error)).ok());
+                meter.pause(|| self.evaluate(learner).map_err(|error| self.carry_on(&error)).ok());
             }
         }
         Ok(())
@@ -135,7 +135,7 @@ impl Run<'_> {
     }
 
     /// A save or an evaluation that fails in the middle of a run is not worth the run.
-    fn carry_on(&self, error: anyhow::Error) {
+    fn carry_on(&self, error: &anyhow::Error) {
         self.folder.say(&format!("Warning: {error:#}. Training goes on, and will try again."));
     }
 

@@ -38,8 +38,8 @@ impl RunFolder {
                 .and_then(|()| File::options().create(true).append(true).open(path.join("log.txt")))
         };
         let log = open().with_context(|| format!("cannot write to {} (choose another results_dir)", path.display()))?;
-        // Some network file systems have no locks. There the run goes on without one.
-        if let Err(TryLockError::WouldBlock) = log.try_lock() {
+        let locked = log.try_lock();
+        if let Err(TryLockError::WouldBlock) = locked {
             bail!("another run is writing to {}; stop it, or choose another run_name", path.display());
         }
         let (config, shelf) = (path.join(CONFIG_FILE), Shelf::of_run(&path));
@@ -49,7 +49,11 @@ impl RunFolder {
             config.display()
         );
         atomic::try_folder(&shelf.folder)?;
-        Ok(Self { path, shelf, log: Some(log) })
+        let folder = Self { path, shelf, log: Some(log) };
+        if let Err(error) = locked {
+            folder.say(&format!("Warning: this file system has no locks ({error}), so a second run would go unnoticed"));
+        }
+        Ok(folder)
     }
 
     pub fn evaluations(&self) -> PathBuf {

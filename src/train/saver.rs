@@ -35,23 +35,24 @@ impl<'scope, 'env> Saver<'scope, 'env> {
         self.job.take().map(join).transpose()
     }
 
+    pub fn save(&mut self, learner: &mut Learner) -> Result<()> {
+        self.start(learner, |run, error| run.carry_on(error))
+    }
+
     /// Starts on a checkpoint of the present step unless there is one, once the one before is done.
-    pub fn save(&mut self, Learner { denoiser, progress, .. }: &mut Learner) -> Result<()> {
-        let (run, network) = (self.run, &mut *denoiser.network);
-        let mut snapshot = self.settle()?.map(|(snapshot, written)| {
-            written.unwrap_or_else(|error| run.carry_on(error));
-            snapshot
-        });
+    fn start(&mut self, learner: &mut Learner, on_failure: fn(&Run, &anyhow::Error)) -> Result<()> {
+        let (run, network, progress) = (self.run, &mut *learner.denoiser.network, learner.progress);
+        let mut snapshot = self.settle()?.map(|(snapshot, _)| snapshot);
         let wanted =
             run.team.ranks.by_leader(|| Ok(progress.step > 0 && !run.folder.shelf.path_of(progress.step).exists()))?;
         match &mut snapshot {
-            Some(snapshot) if wanted => snapshot.take(network, *progress)?,
+            Some(snapshot) if wanted => snapshot.take(network, progress)?,
             None if wanted => Snapshot::contribute(network)?,
             _ => {}
         }
         let write = move |mut snapshot| {
             let written = if wanted { run.write(&mut snapshot) } else { Ok(()) };
-            Ok((snapshot, written))
+            Ok((snapshot, written.inspect_err(|error| on_failure(run, error))))
         };
         self.job = snapshot.map(|snapshot| self.scope.spawn(move || write(snapshot)));
         Ok(())
@@ -59,7 +60,7 @@ impl<'scope, 'env> Saver<'scope, 'env> {
 
     /// Saves and waits. There is no later chance, so a full disk is tried again for a while, unless a signal presses.
     pub fn save_last(mut self, learner: &mut Learner) -> Result<()> {
-        self.save(learner)?;
+        self.start(learner, |_, _| {})?;
         if let Some((mut snapshot, mut written)) = self.settle()? {
             let (run, deadline) = (self.run, Instant::now() + Duration::from_secs(self.run.config.timeouts.stall));
             while let Some(error) = written.as_ref().err().filter(|error| is_full_disk(error))

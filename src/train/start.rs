@@ -7,7 +7,6 @@ use nwm_datasets::cache::Scrutiny;
 use nwm_kernels::{Buffer, Engine};
 use serde_json::json;
 
-use super::agreement::{same_everywhere, same_folder};
 use super::batches::{Batches, Recipe};
 use super::origin::Origin;
 use super::{Learner, Run, RunFolder};
@@ -16,6 +15,7 @@ use crate::config::Config;
 use crate::data::{self, Splits, TrainingData};
 use crate::hub;
 use crate::launch::Team;
+use crate::launch::agreement::{same_everywhere, same_folder};
 use crate::log::grouped;
 use crate::memory::{self, Tenants};
 
@@ -59,6 +59,7 @@ pub fn start(mut config: Config, engine: Engine, team: &Team, allow_changes: boo
     folder.say(&format!("Memory for {}", plan.summary));
     describe_data(&config, &training.splits, &testing).iter().for_each(|line| folder.say(line));
     ranks.by_leader(|| folder.check_room(&model.layout(), config.checkpoints.keep_last))?;
+    team.watch_for_stalls(config.timeouts.stall);
     let (mut denoiser, progress) = origin.load(model, config.seed, engine, ranks)?;
     denoiser.reserve(plan.shape, plan.recompute)?;
     let suite = (!testing.is_empty()).then(|| {
@@ -68,7 +69,6 @@ pub fn start(mut config: Config, engine: Engine, team: &Team, allow_changes: boo
     });
     let suite = suite.transpose()?;
 
-    team.watch_for_stalls(config.timeouts.stall);
     training.encode(&mut tokenizer, Scrutiny::Size, ranks, |line| folder.say(line))?;
     let set = training.into_set(&config);
     folder.say(&format!("Dataset contains {} images", grouped(set.observations())));

@@ -90,6 +90,16 @@ fn a_run_with_no_whole_checkpoint_never_starts_over() {
 }
 
 #[test]
+fn a_state_file_that_still_parses_is_checked_too() {
+    let (lab, state) = (Lab::new(), "out/run/checkpoints/0000002/state.json");
+    lab.run("train config.yaml --max-steps 2 --ckpt-every 1");
+    lab.write(state, lab.text(state).replace("\"observations_seen\": 8", "\"observations_seen\": 9"));
+    std::fs::rename(lab.path("out/run/checkpoints/0000001"), lab.path("out/run/checkpoints/0000003")).unwrap();
+    lab.fails("train config.yaml", 2, &["0000003 holds step 1"]);
+    lab.fails("eval out/run/checkpoints/0000002", 2, &["state.json", "checksum"]);
+}
+
+#[test]
 fn a_later_format_is_not_taken_for_damage() {
     let (lab, state) = (Lab::new(), "out/run/checkpoints/0000002/state.json");
     lab.run("train config.yaml --max-steps 2 --ckpt-every 1");

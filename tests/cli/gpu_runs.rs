@@ -159,4 +159,9 @@ fn ranks_on_simulated_nccl_train_like_one_and_name_the_rank_that_fails() {
     });
     first.ends(1, &["on rank 1, the GPU failed in `loss: loss`"]);
     second.ends(1, &[]);
+
+    let [mut first, _second] = lab.ranks(&format!("{train} --epochs 1000000"), |_, _| {});
+    first.until_it_says("Train Loss");
+    lab.write("cut", "");
+    first.ends(1, &["rank 1: an exchange gave ncclRemoteError"]);
 }

@@ -1,7 +1,8 @@
 //! Exchanges between GPUs through NCCL, on a stream of their own so that they overlap the backward pass.
 
 use std::ffi::{CStr, c_void};
-use std::ptr;
+use std::time::Duration;
+use std::{ptr, thread};
 
 use anyhow::Result;
 use cudarc::nccl::sys::{ncclComm_t, ncclDataType_t, ncclRedOp_t, ncclResult_t, ncclUniqueId};
@@ -41,11 +42,27 @@ impl OverNccl {
                 .map(|()| id.internal.to_vec())
         })?;
         id.internal.copy_from_slice(&shared);
-        let (mut communicator, rank, ranks) = (ptr::null_mut(), ranks.rank(), ranks.count());
+        let (mut communicator, rank, count) = (ptr::null_mut(), ranks.rank(), ranks.count());
         // SAFETY: the pointer is valid, and every rank has the same id and count.
-        let status = unsafe { (library.ncclCommInitRank)(&mut communicator, ranks as i32, id, rank as i32) };
-        named(library, "ncclCommInitRank", status).map(|()| Self { library, communicator, stream, rank, ranks })
+        let status = unsafe { (library.ncclCommInitRank)(&mut communicator, count as i32, id, rank as i32) };
+        named(library, "ncclCommInitRank", status)?;
+        watch(library, communicator as usize, ranks.clone());
+        Ok(Self { library, communicator, stream, rank, ranks: count })
     }
+}
+
+/// A network that fails under an exchange leaves it waiting for ever, and NCCL tells only those who ask.
+fn watch(library: &'static Nccl, communicator: usize, ranks: Ranks) {
+    thread::spawn(move || {
+        let mut state = ncclResult_t::ncclSuccess;
+        while matches!(state, ncclResult_t::ncclSuccess | ncclResult_t::ncclInProgress) {
+            thread::sleep(Duration::from_millis(500));
+            // SAFETY: the communicator is never destroyed, and this call may run beside any other.
+            unsafe { (library.ncclCommGetAsyncError)(communicator as ncclComm_t, &mut state) };
+        }
+        let error = named(library, "an exchange", state).expect_err("the state is an error");
+        ranks.fail(format!("rank {}: {error:#}", ranks.rank()), 1)
+    });
 }
 
 impl Collective for OverNccl {

@@ -9,7 +9,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use cudarc::cublaslt::sys::*;
 use cudarc::nccl::sys::{
-    self as nccl, ncclAllGather, ncclCommInitRank, ncclGetLastError, ncclGetUniqueId, ncclReduceScatter,
+    self as nccl, ncclAllGather, ncclCommGetAsyncError, ncclCommInitRank, ncclGetLastError, ncclGetUniqueId, ncclReduceScatter,
 };
 use cudarc::nvrtc::sys::*;
 use libloading::Library;
@@ -95,5 +95,6 @@ symbols!(Nccl -> nccl::ncclResult_t {
         *const c_void, *mut c_void, usize, nccl::ncclDataType_t, nccl::ncclRedOp_t, nccl::ncclComm_t, nccl::cudaStream_t
     );
     ncclAllGather(*const c_void, *mut c_void, usize, nccl::ncclDataType_t, nccl::ncclComm_t, nccl::cudaStream_t);
+    ncclCommGetAsyncError(nccl::ncclComm_t, *mut nccl::ncclResult_t);
     ncclGetLastError(nccl::ncclComm_t) -> *const c_char;
 });
