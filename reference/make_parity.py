@@ -6,9 +6,20 @@ from dataclasses import asdict
 
 import cdit
 import torch
+from diffusers import DPMSolverMultistepScheduler
 from safetensors.torch import save_file
 
 LR, CLIP, EMA_DECAY, STEPS, SAMPLER_STEPS = 1e-3, 1.0, 0.9, 10, 8
+
+
+@torch.no_grad()
+def dpm_solver(model: cdit.Denoiser, x: torch.Tensor) -> torch.Tensor:
+    """DPM-Solver++ by diffusers, whose default chain is the model's."""
+    scheduler = DPMSolverMultistepScheduler()
+    scheduler.set_timesteps(SAMPLER_STEPS)
+    for level in scheduler.timesteps:
+        x = scheduler.step(model(x, level.expand(len(x))).chunk(2, 1)[0], level, x).prev_sample
+    return x
 
 
 def build(d: cdit.Dims, batch: int, seed: int) -> dict[str, torch.Tensor]:
@@ -35,6 +46,7 @@ def build(d: cdit.Dims, batch: int, seed: int) -> dict[str, torch.Tensor]:
     case["expect.forward"] = model(p)(noise, level)
     case["expect.ddpm"] = cdit.sample(model(p), cdit.Chain(SAMPLER_STEPS), noise, step_noise)
     case["expect.ddim"] = cdit.sample(model(p), cdit.Chain(SAMPLER_STEPS), noise, None)
+    case["expect.dpm"] = dpm_solver(model(p), noise)
     case["expect.flow_mse"] = cdit.flow_loss(model(p), clean, time, noise)
     case["expect.euler"] = cdit.flow_sample(model(p), SAMPLER_STEPS, noise)
 

@@ -1,20 +1,22 @@
 //! From a config's datasets to training and test sets.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
 use nwm_datasets::cache::{Gap, LatentCache, LatentFormat, Scrutiny};
 use nwm_datasets::pose::ActionScale;
+use nwm_datasets::prior::MotionPrior;
 use nwm_datasets::split::Split;
 use nwm_datasets::training::{Source, TrainingSet};
-use nwm_eval::quick::{QuickSuite, Settings, TestSet};
+use nwm_eval::suites::{QuickSettings, QuickSuite, TestData, TestSet};
 use nwm_eval::tokenizer::Tokenizer;
 use nwm_kernels::ranks::Ranks;
 use nwm_kernels::{Engine, pulse};
 
 use crate::config::{Config, Dataset};
 use crate::log::grouped;
+use crate::{hub, robot};
 
 /// By dataset.
 pub type Splits = BTreeMap<String, Split>;
@@ -29,7 +31,7 @@ pub fn generate(dataset: &Dataset) -> Result<()> {
     }
 }
 
-fn open<'a>(
+pub fn open<'a>(
     config: &Config,
     datasets: impl IntoIterator<Item = (&'a String, &'a Dataset)>,
     which: fn(&Dataset) -> Option<&Path>,
@@ -51,17 +53,45 @@ pub fn training_splits(config: &Config) -> Result<Splits> {
     Ok(splits)
 }
 
-/// Of the named datasets, or without names of all that the run trains on.
-pub fn test_splits(config: &Config, names: &[String]) -> Result<Splits> {
-    let mut chosen = Vec::from_iter(config.datasets.iter().filter(|_| names.is_empty()));
-    let testable = || config.datasets.iter().chain(&config.eval_datasets).filter(|(_, dataset)| dataset.test.is_some());
-    for name in names {
+/// The named datasets, or without names all of `datasets` that have a test split. There is at least one.
+pub fn tested<'a>(config: &'a Config, names: &[String]) -> Result<Vec<(&'a String, &'a Dataset)>> {
+    let has_test = |(_, dataset): &(_, &Dataset)| dataset.test.is_some();
+    let mut chosen = Vec::from_iter(config.datasets.iter().filter(has_test).filter(|_| names.is_empty()));
+    let testable = || config.datasets.iter().chain(&config.eval_datasets).filter(has_test);
+    for name in BTreeSet::from_iter(names) {
         chosen.push(testable().find(|(known, _)| *known == name).with_context(|| {
             let known = Vec::from_iter(testable().map(|(name, _)| name.as_str())).join(", ");
             format!("the config has no dataset {name} with a `test` split; it has: {known}")
         })?);
     }
-    open(config, chosen, |dataset| dataset.test.as_deref())
+    ensure!(
+        !chosen.is_empty(),
+        "no entry of datasets has a `test` split; pass --config, or --set datasets.NAME.data_folder=… and .test=…"
+    );
+    Ok(chosen)
+}
+
+pub fn test_splits<'a>(
+    config: &Config,
+    datasets: impl IntoIterator<Item = (&'a String, &'a Dataset)>,
+) -> Result<Splits> {
+    open(config, datasets, |dataset| dataset.test.as_deref())
+}
+
+pub fn test_data(config: &Config, names: &[String]) -> Result<Vec<TestData>> {
+    let data = |(name, dataset): (&String, &Dataset)| {
+        let (data_folder, split_folder) = (dataset.data_folder.clone(), dataset.test.clone().unwrap_or_default());
+        generate(dataset)?;
+        Ok(TestData { name: name.clone(), robot: robot::of_dataset(config, name)?, data_folder, split_folder })
+    };
+    tested(config, names)?.into_iter().map(data).collect()
+}
+
+/// Checkpoints keep these, so that a model plans where its training data is not.
+pub fn measure_priors(config: &mut Config, training: &Splits) {
+    for (name, dataset) in &mut config.datasets {
+        dataset.motion_prior = dataset.motion_prior.or_else(|| MotionPrior::measure(&training.get(name)?.trajectories));
+    }
 }
 
 /// Gives each of `splits` that has no spacing the one that its poses show: those of its training split, if it has one.
@@ -80,13 +110,12 @@ pub fn measure_spacings(config: &mut Config, splits: &Splits) -> Result<()> {
     Ok(())
 }
 
-fn entry<'a>(config: &'a Config, name: &str) -> &'a Dataset {
-    config.datasets.get(name).unwrap_or_else(|| &config.eval_datasets[name])
+pub fn entry<'a>(config: &'a Config, name: &str) -> &'a Dataset {
+    config.dataset(name).expect("the name is the config's")
 }
 
 fn scale(config: &Config, name: &str) -> ActionScale {
-    let spacing = entry(config, name).metric_waypoint_spacing.expect("spacings have been measured");
-    ActionScale { spacing: if config.normalize { spacing } else { 1.0 }, stats: config.action_stats }
+    config.scale(entry(config, name).metric_waypoint_spacing.expect("spacings have been measured"))
 }
 
 /// The training splits, with their places in the latent cache.
@@ -149,6 +178,7 @@ impl TrainingData {
 pub fn quick_suite(config: &Config, splits: Splits, tokenizer: Tokenizer, engine: Engine) -> Result<QuickSuite> {
     let set = |(name, split): (String, Split)| TestSet { scale: scale(config, &name), name, split };
     let (samples, seed, metrics) = (config.eval.samples, config.eval.seed, config.eval.metrics.clone());
-    let settings = Settings { samples, seed, sampler: config.sampler()?, metrics };
+    let weight_files = hub::weight_files(config.eval.weights_dir.as_deref());
+    let settings = QuickSettings { samples, seed, sampler: config.sampler()?, metrics, weight_files };
     QuickSuite::new(&Vec::from_iter(splits.into_iter().map(set)), settings, tokenizer, engine)
 }

@@ -10,7 +10,7 @@ use crate::{Failure, log, parity, self_check};
 
 impl Hardware {
     /// Where there are `ranks`, all of them use the engine that works on every one.
-    pub fn engine(&self, precision: PrecisionChoice, ranks: Option<&Ranks>) -> Result<Engine> {
+    pub(crate) fn engine(&self, precision: PrecisionChoice, ranks: Option<&Ranks>) -> Result<Engine> {
         let engine = Engine::choose(self.engine.0, self.device.0, precision.0)?;
         // GPUs, drivers and libraries vary more than any test can cover, so the fused engine proves itself each time.
         let needs_proof = engine.kind() == EngineKind::Fused && engine.device() != Device::Cpu;

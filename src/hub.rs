@@ -2,12 +2,13 @@
 
 use std::env;
 use std::io::Read;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use hf_hub::{Cache, Repo};
 use nwm_datasets::{atomic, progress};
+use nwm_eval::metrics::WeightFiles;
 use nwm_eval::tokenizer::Tokenizer;
 use nwm_kernels::Engine;
 use nwm_models::vae::{CONFIG_FILE, WEIGHTS_FILE};
@@ -37,6 +38,17 @@ pub fn vae_folder(choice: &TokenizerChoice) -> Result<Option<PathBuf>> {
              or set tokenizer to a folder that holds its {CONFIG_FILE} and {WEIGHTS_FILE}"
         ))),
     }
+}
+
+/// The metrics' weights are in `folder`, or else where their Python packages keep them.
+pub fn weight_files(folder: Option<&Path>) -> WeightFiles {
+    const FILE: &str = "model.safetensors";
+    let variable = |name| env::var_os(name).map(PathBuf::from);
+    let cache = variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
+    let torch = variable("TORCH_HOME").or_else(|| Some(cache?.join("torch"))).map(|home| home.join("hub"));
+    let folders =
+        folder.map_or_else(|| ["models".into()].into_iter().chain(torch).collect(), |folder| vec![folder.into()]);
+    WeightFiles { folders, hub: |model| Ok(snapshot(model, &[FILE])?.join(FILE)) }
 }
 
 /// The cache's folder that holds these files of a model.

@@ -106,7 +106,8 @@ fn budgets(
     let helpers = 200 * MIB + usize::from(is_run && config.tokenizer != TokenizerChoice::Pixels) * 700 * MIB;
     // Rank 0 holds the weights, the EMA and both moments; each of the others one of them at a time.
     let checkpoint = ("checkpoint being saved", usize::from(is_run) * (3 + neighbours) * copy);
-    let limit = config.memory_limit_gib.map_or_else(|| host_limit(neighbours), |limit| (limit * (1024 * MIB) as f64) as usize);
+    let limit =
+        config.memory_limit_gib.map_or_else(|| host_limit(neighbours), |limit| (limit * (1024 * MIB) as f64) as usize);
     let mut host = Budget {
         place: "on the host",
         parts: vec![checkpoint, ("program, VAE and evaluator", neighbours * helpers)],

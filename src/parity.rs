@@ -159,6 +159,9 @@ impl Case {
             ("ddim", self.sampler_error(denoiser, Objective::Epsilon, Method::Ddim, "expect.ddim")?),
             ("euler", self.sampler_error(denoiser, Objective::Flow, Method::Euler, "expect.euler")?),
         ]);
+        if self.file.contains("expect.dpm") {
+            errors.insert("dpm", self.sampler_error(denoiser, Objective::Epsilon, Method::Dpm, "expect.dpm")?);
+        }
 
         let Settings { lr: rate, grad_clip, ema_decay, steps, .. } = self.settings;
         for step in 1..=steps as u64 {

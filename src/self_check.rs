@@ -3,7 +3,7 @@
 use anyhow::Result;
 use nwm_datasets::draws::{self, Purpose};
 use nwm_datasets::frame;
-use nwm_eval::metrics::{Metric, Scorer};
+use nwm_eval::metrics::{Metric, Scorer, WeightFiles};
 use nwm_kernels::checks::{Check, relative_error};
 use nwm_kernels::{Buffer, Device, Engine, Update, Weights};
 use nwm_models::cdit::{Architecture, Cdit};
@@ -79,8 +79,8 @@ pub fn vae(engine: Engine, decode: bool) -> Result<Errors> {
 
 pub fn evaluator(engine: Engine) -> Result<Errors> {
     network(engine, |engine| {
-        let mut scorer = Scorer::load(&[Metric::Perceptual], engine)?;
+        let mut scorer = Scorer::load(&[Metric::Perceptual], &WeightFiles::NONE, engine)?;
         let pair = scorer.describe(frame::from_floats(&[normal(8 * 8 * 3), vec![0.3; 8 * 8 * 3]].concat(), 8))?;
-        Ok(vec![scorer.score(&pair[0], &pair[1])?[&Metric::Perceptual] as f32])
+        Ok(vec![scorer.score(&pair[0], &pair[1])?[&Metric::Perceptual.name()] as f32])
     })
 }

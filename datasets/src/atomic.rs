@@ -18,11 +18,15 @@ fn beside(path: &Path) -> Result<&Path> {
 }
 
 pub fn write_file(path: &Path, bytes: &[u8]) -> Result<()> {
+    write_with(path, |mut file| Ok(file.write_all(bytes)?))
+}
+
+pub fn write_with(path: &Path, fill: impl FnOnce(&File) -> Result<()>) -> Result<()> {
     let write = || -> Result<()> {
         // The umask decides who may read it, as for any other file.
-        let mut file =
+        let file =
             Builder::new().prefix(PARTIAL).permissions(Permissions::from_mode(0o666)).tempfile_in(beside(path)?)?;
-        file.write_all(bytes)?;
+        fill(file.as_file())?;
         file.as_file().sync_all()?;
         file.persist(path)?;
         Ok(())

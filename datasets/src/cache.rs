@@ -28,6 +28,7 @@ const FORMAT_VERSION: u32 = 1;
 const CHECKSUM_BYTES: usize = 8;
 
 /// What an encoder makes of one frame.
+#[derive(Clone)]
 pub struct Posterior {
     pub mean: Vec<f32>,
     /// Empty if the encoder is exact.

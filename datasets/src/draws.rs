@@ -15,6 +15,7 @@ pub enum Purpose {
     EvaluationCase = 3,
     EvaluationNoise = 4,
     World = 5,
+    Candidates = 6,
 }
 
 pub fn stream(seed: u64, purpose: Purpose, position: u64) -> Stream {

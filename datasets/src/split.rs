@@ -5,11 +5,9 @@ use std::ops::{Range, RangeInclusive};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use rayon::prelude::*;
-use xxhash_rust::xxh3::Xxh3;
 
 use crate::pose::Motion;
-use crate::trajectory::Trajectory;
+use crate::trajectory::{self, Trajectory};
 
 pub const NAMES_FILE: &str = "traj_names.txt";
 
@@ -64,9 +62,7 @@ pub struct Observation {
 impl Split {
     pub fn open(data_folder: &Path, split_folder: &Path, horizon: Horizon) -> Result<Self> {
         let names = read_names(split_folder)?;
-        ensure!(data_folder.is_dir(), "data_folder {} is not a folder", data_folder.display());
-        let opened: Vec<_> = names.par_iter().map(|name| Trajectory::open(data_folder, name)).collect();
-        let mut trajectories = opened.into_iter().collect::<Result<Vec<_>>>()?;
+        let mut trajectories = Trajectory::open_all(data_folder, &names)?;
         let longest = trajectories.iter().map(|trajectory| trajectory.poses.len()).max();
         let longest =
             longest.with_context(|| format!("{} names no trajectory", split_folder.join(NAMES_FILE).display()))?;
@@ -119,16 +115,10 @@ impl Split {
     /// The mean distance between neighbouring frames, in metres.
     pub fn mean_spacing(&self) -> f64 {
         let steps = || self.trajectories.iter().flat_map(|trajectory| trajectory.poses.windows(2));
-        steps().map(|step| (step[1].x - step[0].x).hypot(step[1].y - step[0].y)).sum::<f64>() / steps().count() as f64
+        steps().map(|step| step[0].distance(step[1])).sum::<f64>() / steps().count() as f64
     }
 
-    /// Of the names and poses. It stays the same when the dataset is moved.
     pub fn fingerprint(&self) -> String {
-        let mut hash = Xxh3::new();
-        for Trajectory { name, poses, .. } in &self.trajectories {
-            hash.update(name.as_bytes());
-            poses.iter().for_each(|pose| hash.update(bytemuck::bytes_of(&[pose.x, pose.y, pose.yaw])));
-        }
-        format!("{:016x}", hash.digest())
+        trajectory::fingerprint(&self.trajectories)
     }
 }

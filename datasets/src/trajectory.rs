@@ -1,16 +1,15 @@
 //! One recording: a folder of `0.jpg`, `1.jpg`, … and the poses of those frames in `traj_data.pkl`.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use nwm_pickle::{Array, Pickle};
+use rayon::prelude::*;
+use xxhash_rust::xxh3::Xxh3;
 
-use crate::pickle::Pickle;
 use crate::pose::Pose;
 
 pub const POSES_FILE: &str = "traj_data.pkl";
-const MAX_PICKLE_BYTES: u64 = 64 << 20;
 
 pub struct Trajectory {
     pub name: String,
@@ -19,7 +18,7 @@ pub struct Trajectory {
 }
 
 impl Trajectory {
-    pub fn open(data_folder: &Path, name: &str) -> Result<Self> {
+    fn open(data_folder: &Path, name: &str) -> Result<Self> {
         let folder = data_folder.join(name);
         let path = folder.join(POSES_FILE);
         let poses = read_poses(&path)
@@ -27,9 +26,25 @@ impl Trajectory {
         Ok(Self { name: name.into(), folder, poses })
     }
 
+    pub fn open_all(data_folder: &Path, names: &[String]) -> Result<Vec<Self>> {
+        ensure!(data_folder.is_dir(), "data_folder {} is not a folder", data_folder.display());
+        let opened: Vec<_> = names.par_iter().map(|name| Trajectory::open(data_folder, name)).collect();
+        opened.into_iter().collect()
+    }
+
     pub fn frame_path(&self, frame: usize) -> PathBuf {
         frame_path(&self.folder, frame)
     }
+}
+
+/// Of the names and poses. It stays the same when the dataset is moved.
+pub fn fingerprint(trajectories: &[Trajectory]) -> String {
+    let mut hash = Xxh3::new();
+    for Trajectory { name, poses, .. } in trajectories {
+        hash.update(name.as_bytes());
+        poses.iter().for_each(|pose| hash.update(bytemuck::bytes_of(&[pose.x, pose.y, pose.yaw])));
+    }
+    format!("{:016x}", hash.digest())
 }
 
 pub fn frame_path(folder: &Path, frame: usize) -> PathBuf {
@@ -37,14 +52,7 @@ pub fn frame_path(folder: &Path, frame: usize) -> PathBuf {
 }
 
 pub fn read_poses(path: &Path) -> Result<Vec<Pose>> {
-    let (mut file, mut bytes) = (File::open(path)?, Vec::new());
-    ensure!(
-        file.metadata()?.len() <= MAX_PICKLE_BYTES,
-        "it is larger than the limit of {} MiB",
-        MAX_PICKLE_BYTES >> 20
-    );
-    file.read_to_end(&mut bytes)?;
-    decode_poses(&bytes)
+    decode_poses(&nwm_pickle::read_file(path)?)
 }
 
 fn decode_poses(bytes: &[u8]) -> Result<Vec<Pose>> {
@@ -64,23 +72,10 @@ fn decode_poses(bytes: &[u8]) -> Result<Vec<Pose>> {
     Ok(poses)
 }
 
-/// A pickle of protocol 3 that numpy 1 and 2 both load as float64 arrays.
 pub fn encode_poses(poses: &[Pose]) -> Vec<u8> {
-    let mut pickle = b"\x80\x03}".to_vec();
-    let mut entry = |key: &str, values: Vec<f64>, shape: &[usize]| {
-        pickle.extend([b"X", &(key.len() as u32).to_le_bytes()[..], key.as_bytes()].concat());
-        pickle.extend(b"cnumpy.core.multiarray\n_reconstruct\ncnumpy\nndarray\nK\x00\x85C\x01b\x87R(K\x01(");
-        shape.iter().for_each(|&len| pickle.extend([b"J", &(len as u32).to_le_bytes()[..]].concat()));
-        pickle.extend(b"tcnumpy\ndtype\nX\x02\x00\x00\x00f8\x89\x88\x87R");
-        pickle.extend(b"(K\x03X\x01\x00\x00\x00<NNNJ\xff\xff\xff\xffJ\xff\xff\xff\xffK\x00tb\x89B");
-        pickle.extend((8 * values.len() as u32).to_le_bytes());
-        pickle.extend(values.into_iter().flat_map(f64::to_le_bytes));
-        pickle.extend(b"tbs");
-    };
-    entry("position", poses.iter().flat_map(|pose| [pose.x, pose.y]).collect(), &[poses.len(), 2]);
-    entry("yaw", poses.iter().map(|pose| pose.yaw).collect(), &[poses.len()]);
-    pickle.push(b'.');
-    pickle
+    let position = Array { shape: vec![poses.len(), 2], values: poses.iter().flat_map(|it| [it.x, it.y]).collect() };
+    let yaw = Array { shape: vec![poses.len()], values: poses.iter().map(|pose| pose.yaw).collect() };
+    nwm_pickle::write::arrays(&[("position", position), ("yaw", yaw)])
 }
 
 #[cfg(test)]

@@ -9,7 +9,7 @@ use nwm_datasets::{frame, progress};
 use rayon::prelude::*;
 use walkdir::WalkDir;
 
-use crate::metrics::{Scorer, Scores};
+use crate::metrics::{Metric, Scorer, Scores, frechet_distance, mean};
 
 const PAIRS_AT_ONCE: usize = 16;
 
@@ -50,15 +50,48 @@ fn pictures(folder: &Path) -> Result<BTreeMap<PathBuf, PathBuf>> {
     Ok(found)
 }
 
-pub fn score(pairs: &[[PathBuf; 2]], scorer: &mut Scorer) -> Result<Vec<Scores>> {
-    let (bar, mut scores) = (progress::bar("Comparing", pairs.len()), Vec::new());
+/// A pair's scores, and both pictures' features for FID.
+struct Scored(Scores, Option<[Vec<f32>; 2]>);
+
+pub struct Comparison {
+    pub overall: Scores,
+    /// In a suite's folders of `id_<i>/<name>.png`, for each name, which stands for a horizon.
+    pub by_name: BTreeMap<String, Scores>,
+}
+
+pub fn score(pairs: &[[PathBuf; 2]], scorer: &mut Scorer) -> Result<Comparison> {
+    let (bar, mut scored) = (progress::bar("Comparing", pairs.len()), Vec::new());
     for pairs in pairs.chunks(PAIRS_AT_ONCE) {
         let images: Result<_> = pairs.as_flattened().par_iter().map(|path| frame::read(path)).collect();
-        for ([a, b], described) in pairs.iter().zip(scorer.describe(images?)?.chunks_exact(2)) {
-            let found = scorer.score(&described[0], &described[1]);
-            scores.push(found.with_context(|| format!("cannot compare {} with {}", a.display(), b.display()))?);
+        let described = scorer
+            .describe(images?)
+            .with_context(|| format!("cannot score the pictures from {} on", pairs[0][0].display()))?;
+        for ([a, b], [first, second]) in pairs.iter().zip(described.as_chunks().0) {
+            let scores = scorer.score(first, second);
+            let scores = scores.with_context(|| format!("cannot compare {} with {}", a.display(), b.display()))?;
+            scored.push(Scored(
+                scores,
+                first.fid_features().zip(second.fid_features()).map(|(a, b)| [a.into(), b.into()]),
+            ));
         }
         bar.inc(pairs.len() as u64);
     }
-    Ok(scores)
+    let mut groups = BTreeMap::<_, Vec<_>>::new();
+    for ([path, _], scored) in pairs.iter().zip(&scored) {
+        let in_a_case =
+            path.parent().and_then(Path::file_name).is_some_and(|it| it.as_encoded_bytes().starts_with(b"id_"));
+        if let Some(name) = path.file_stem().filter(|_| in_a_case) {
+            groups.entry(name.to_string_lossy().into_owned()).or_default().push(scored);
+        }
+    }
+    let by_name = groups.into_iter().map(|(name, group)| (name, sum_up(&group))).collect();
+    Ok(Comparison { overall: sum_up(&Vec::from_iter(&scored)), by_name })
+}
+
+fn sum_up(pairs: &[&Scored]) -> Scores {
+    let [a, b] =
+        [0, 1].map(|side| Vec::from_iter(pairs.iter().filter_map(|pair| Some(pair.1.as_ref()?[side].as_slice()))));
+    let mut scores = mean(pairs.iter().map(|pair| &pair.0));
+    scores.extend(frechet_distance(&a, &b).map(|distance| (Metric::Fid.name(), distance)));
+    scores
 }

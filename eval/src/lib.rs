@@ -1,8 +1,11 @@
-//! Using a trained model: turning its latents into pictures, and scoring them.
+//! Using a trained model: imagining frames, planning moves, and scoring both.
 
 pub mod compare;
+pub mod dreamer;
 pub mod metrics;
-mod perceptual;
-mod pictures;
-pub mod quick;
+pub mod pictures;
+pub mod planning;
+pub mod robot;
+pub mod suites;
 pub mod tokenizer;
+pub mod world_model;

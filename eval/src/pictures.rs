@@ -1,27 +1,45 @@
-//! Sheets of pictures for people to look at.
+//! Sheets and animations for people to look at.
 
-use std::io::Cursor;
+use std::time::Duration;
 
 use anyhow::Result;
+use image::buffer::ConvertBuffer;
+use image::codecs::gif::{GifEncoder, Repeat};
 use image::imageops::{self, FilterType};
-use image::{ImageFormat, Rgb, RgbImage};
+use image::{Delay, Frame, Rgb, RgbImage};
 
 /// Smaller pictures are enlarged, by whole pixels, to at least this side.
 const LEGIBLE_SIDE: u32 = 128;
 const GUTTER: u32 = 4;
 
-/// A PNG of rows of equal square pictures.
-pub fn sheet<const N: usize>(rows: &[[RgbImage; N]]) -> Result<Vec<u8>> {
-    let side = LEGIBLE_SIDE.next_multiple_of(rows[0][0].width());
-    let extent = |cells: usize| cells as u32 * (side + GUTTER);
-    let mut sheet = RgbImage::from_pixel(extent(N) - GUTTER, extent(rows.len()) - GUTTER, Rgb([255; 3]));
-    for (row, images) in rows.iter().enumerate() {
-        for (column, image) in images.iter().enumerate() {
-            let enlarged = imageops::resize(image, side, side, FilterType::Nearest);
-            imageops::replace(&mut sheet, &enlarged, extent(column).into(), extent(row).into());
-        }
+fn legible(image: &RgbImage) -> RgbImage {
+    let side = LEGIBLE_SIDE.next_multiple_of(image.width());
+    imageops::resize(image, side, side, FilterType::Nearest)
+}
+
+/// Rows of square pictures, of which those in one row are equal.
+pub fn sheet(rows: &[Vec<RgbImage>]) -> RgbImage {
+    let rows = Vec::from_iter(rows.iter().map(|row| Vec::from_iter(row.iter().map(legible))));
+    let pitch = |row: &Vec<RgbImage>| row[0].width() + GUTTER;
+    let width = rows.iter().map(|row| row.len() as u32 * pitch(row)).max().expect("there is a row");
+    let height: u32 = rows.iter().map(pitch).sum();
+    let (mut sheet, mut top) = (RgbImage::from_pixel(width - GUTTER, height - GUTTER, Rgb([255; 3])), 0);
+    for row in &rows {
+        row.iter().zip(0..).for_each(|(image, at)| imageops::replace(&mut sheet, image, (at * pitch(row)).into(), top));
+        top += i64::from(pitch(row));
     }
-    let mut png = Cursor::new(Vec::new());
-    sheet.write_to(&mut png, ImageFormat::Png)?;
-    Ok(png.into_inner())
+    sheet
+}
+
+/// A looping GIF of square pictures, each shown for its seconds but for no less than a tenth.
+pub fn animation<'a>(frames: impl Iterator<Item = (&'a RgbImage, f64)>) -> Result<Vec<u8>> {
+    let mut gif = Vec::new();
+    let mut encoder = GifEncoder::new_with_speed(&mut gif, 10);
+    encoder.set_repeat(Repeat::Infinite)?;
+    for (image, seconds) in frames {
+        let delay = Delay::from_saturating_duration(Duration::from_secs_f64(seconds.abs().clamp(0.1, 60.0)));
+        encoder.encode_frame(Frame::from_parts(legible(image).convert(), 0, 0, delay))?;
+    }
+    drop(encoder);
+    Ok(gif)
 }

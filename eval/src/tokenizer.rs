@@ -51,7 +51,12 @@ impl Tokenizer {
     }
 
     pub fn encode(&mut self, images: &[RgbImage]) -> Result<Vec<Posterior>> {
-        let (pixels, len) = (frame::to_floats(images), self.latent_len());
+        self.encode_pixels(frame::to_floats(images))
+    }
+
+    /// `pixels` is `[images, size, size, 3]`, in [−1, 1].
+    pub fn encode_pixels(&mut self, pixels: Vec<f32>) -> Result<Vec<Posterior>> {
+        let len = self.latent_len();
         let (means, log_variances) = match &mut self.vae {
             Some((vae, _)) => vae.encode(&pixels)?,
             None => (pixels, Vec::new()),
@@ -65,9 +70,10 @@ impl Tokenizer {
     }
 
     pub fn decode(&mut self, latents: &[f32]) -> Result<Vec<RgbImage>> {
-        Ok(match &mut self.vae {
-            Some((vae, _)) => frame::from_floats(&vae.decode(latents)?, self.image_size),
-            None => frame::from_floats(latents, self.image_size),
-        })
+        Ok(frame::from_floats(&self.decode_pixels(latents)?, self.image_size))
+    }
+
+    pub fn decode_pixels(&mut self, latents: &[f32]) -> Result<Vec<f32>> {
+        self.vae.as_mut().map_or_else(|| Ok(latents.into()), |(vae, _)| vae.decode(latents))
     }
 }

@@ -115,6 +115,16 @@ impl Engine {
     /// What the other engines are checked against.
     pub const PLAIN: Engine = Engine { kind: EngineKind::Burn, device: Device::Cpu, precision: Precision::F32 };
 
+    /// The float32 engine of the same device, or else the CPU's.
+    pub fn exact(self) -> Engine {
+        let on = |device| Engine::choose(None, Some(device), Some(Precision::F32));
+        if self.precision == Precision::F32 {
+            self
+        } else {
+            on(self.device).or_else(|_| on(Device::Cpu)).unwrap_or(Engine::PLAIN)
+        }
+    }
+
     pub fn kind(self) -> EngineKind {
         self.kind
     }

@@ -28,7 +28,7 @@ pub(crate) fn recording() -> bool {
     timings().is_some()
 }
 
-pub(crate) fn timed<T>(name: impl FnOnce() -> String, work: impl FnOnce() -> T) -> T {
+pub fn timed<T>(name: impl FnOnce() -> String, work: impl FnOnce() -> T) -> T {
     let (started, result) = (Instant::now(), work());
     if let Some(timings) = timings().as_mut() {
         let seconds = started.elapsed().as_secs_f64();

@@ -66,6 +66,20 @@ impl Cdit {
         Layout::of(&Graph::record(|g| self.forward(g, BatchShape { observations: 1, samples: 1 })))
     }
 
+    /// The parameters' names as PyTorch orders them, which is how its optimizer numbers them.
+    pub fn torch_order(&self) -> Vec<String> {
+        const MODULES: [&str; 7] =
+            ["pos_embed", "x_embedder", "t_embedder", "y_embedder", "blocks", "final_layer", "time_embedder"];
+        const PARTS: [&str; 5] = [".attn.", ".cttn.", ".linear.", ".adaLN_modulation.", ".mlp."];
+        let mut names = Vec::from_iter(self.layout().parameters().iter().map(|parameter| parameter.name.clone()));
+        names.sort_by_cached_key(|name| {
+            let block = name.split('.').nth(1).and_then(|number| number.parse::<usize>().ok());
+            let module = MODULES.iter().position(|module| name.starts_with(module));
+            (module, block, PARTS.iter().position(|part| name.contains(part)))
+        });
+        names
+    }
+
     /// Returns `[samples·tokens, patch²·2·channels]`: for each pixel, the estimate and then its variance logits.
     ///
     /// Its inputs are the noisy and the context patches, each sample's observation, and the features of its noise

@@ -104,15 +104,19 @@ pub struct Link {
     pub log_var_high: f32,
 }
 
-/// The linear-beta chain, thinned to `steps` (at least 2) evenly spread levels, cleanest first.
-pub fn chain(steps: usize) -> Vec<Link> {
+/// At each level of the linear-beta chain, the clean latent's share of the variance.
+pub fn signals() -> Vec<f64> {
     let mut remaining = 1.0;
-    let signal_at = (0..LEVELS).map(|level| {
+    let signal_at = |level| {
         remaining *= 1.0 - (1e-4 + (0.02 - 1e-4) * level as f64 / (LEVELS - 1) as f64);
         remaining
-    });
-    let signal_at: Vec<f64> = signal_at.collect();
+    };
+    (0..LEVELS).map(signal_at).collect()
+}
 
+/// The chain, thinned to `steps` (at least 2) evenly spread levels, cleanest first.
+pub fn chain(steps: usize) -> Vec<Link> {
+    let signal_at = signals();
     // Published models expect the levels of a running sum that is rounded half to even.
     let (mut position, mut before) = (0.0f64, 1.0);
     let mut links = Vec::new();

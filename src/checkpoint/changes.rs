@@ -1,11 +1,12 @@
 //! How a config differs from the one that made a checkpoint, and whether that may pass.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use super::{Checkpoint, Fingerprints};
+use super::Fingerprints;
 use crate::config::{Config, dotted};
 
 /// What a setting decides, from least to most.
@@ -29,7 +30,21 @@ const KEYS: [(Gravity, &[&str]); 3] = [
 /// By dotted key.
 type Settings = BTreeMap<String, (Gravity, Value)>;
 
-impl Checkpoint {
+/// What a model was trained with.
+#[derive(Clone)]
+pub struct Pedigree {
+    /// The checkpoint or the exported file that says so.
+    pub place: PathBuf,
+    pub settings: Value,
+    pub fingerprints: Fingerprints,
+}
+
+impl Pedigree {
+    pub fn config(&self) -> Result<Config> {
+        let config = Config::from_tree(self.settings.clone(), &[]);
+        config.with_context(|| format!("cannot use the config in {}", self.place.display()))
+    }
+
     /// The differences, one to a line, if none is graver than `allowed`. Otherwise an error that ends in `advice`.
     pub fn changes(
         &self,
@@ -38,7 +53,7 @@ impl Checkpoint {
         allowed: Gravity,
         advice: &str,
     ) -> Result<Vec<String>> {
-        let (before, now) = (settings(&self.config()?, &self.state.fingerprints)?, settings(config, fingerprints)?);
+        let (before, now) = (settings(&self.config()?, &self.fingerprints)?, settings(config, fingerprints)?);
         let keys: BTreeSet<_> = before.keys().chain(now.keys()).collect();
         let (mut passed, mut refused) = (Vec::new(), Vec::new());
         for key in keys.into_iter().filter(|&key| before.get(key) != now.get(key)) {
@@ -50,7 +65,7 @@ impl Checkpoint {
         ensure!(
             refused.is_empty(),
             "the config does not match {}:\n  {}\n{advice}",
-            self.folder.display(),
+            self.place.display(),
             refused.join("\n  ")
         );
         Ok(passed)

@@ -1,9 +1,11 @@
 //! A checkpoint folder: three safetensors files and `state.json`. `docs/formats.md` describes them.
 
 mod changes;
+mod export;
 mod shelf;
 mod snapshot;
 mod source;
+mod upstream;
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -17,8 +19,8 @@ use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::config::Config;
-pub use changes::Gravity;
+pub use changes::{Gravity, Pedigree};
+pub use export::export;
 pub use shelf::{Shelf, step_name};
 pub use snapshot::{Snapshot, await_writes};
 pub use source::Source;
@@ -26,8 +28,8 @@ pub use source::Source;
 const FORMAT_VERSION: u64 = 1;
 const SEAL: &str = "checksum";
 const STATE_FILE: &str = "state.json";
-pub const MODEL_FILE: &str = "model.safetensors";
-pub const EMA_FILE: &str = "ema.safetensors";
+const MODEL_FILE: &str = "model.safetensors";
+const EMA_FILE: &str = "ema.safetensors";
 /// Each file's buffers, with the prefixes of their tensors' names.
 const FILES: [(&str, &[(&str, Buffer)]); 3] = [
     (MODEL_FILE, &[("", Buffer::Weights)]),
@@ -40,10 +42,12 @@ const FILES: [(&str, &[(&str, Buffer)]); 3] = [
 pub struct Progress {
     pub step: u64,
     pub observations_seen: u64,
+    /// Steps that AdamW has not counted, in a run that goes on from one of upstream's.
+    pub optimizer_lag: i64,
 }
 
 /// What a run learns from, by content, so that moving the files changes nothing.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Fingerprints {
     pub tokenizer: String,
     pub datasets: BTreeMap<String, String>,
@@ -57,7 +61,7 @@ pub struct State {
     pub config: Value,
     pub fingerprints: Fingerprints,
     /// By file.
-    checksums: BTreeMap<String, String>,
+    pub checksums: BTreeMap<String, String>,
 }
 
 impl State {
@@ -112,9 +116,9 @@ impl Checkpoint {
         FILES.par_iter().map(|(name, _)| self.verify_file(name)).collect::<Vec<_>>().into_iter().collect()
     }
 
-    pub fn config(&self) -> Result<Config> {
-        let config = Config::from_tree(self.state.config.clone(), &[]);
-        config.with_context(|| format!("cannot use the config in {}", self.folder.join(STATE_FILE).display()))
+    pub fn pedigree(&self) -> Pedigree {
+        let State { config, fingerprints, .. } = &self.state;
+        Pedigree { place: self.folder.clone(), settings: config.clone(), fingerprints: fingerprints.clone() }
     }
 
     pub fn restore(&self, network: &mut dyn Network) -> Result<()> {

@@ -33,8 +33,13 @@ impl Shelf {
         self.folder.join(step_name(step))
     }
 
+    /// Where upstream's trainer has saved to the same run.
+    pub fn upstream_latest(&self) -> Option<PathBuf> {
+        Some(self.folder.join("latest.pth.tar")).filter(|path| path.exists())
+    }
+
     fn entries(&self) -> Result<Vec<(String, PathBuf)>> {
-        if !self.folder.exists() {
+        if !self.folder.is_dir() {
             return Ok(Vec::new());
         }
         let entries = fs::read_dir(&self.folder).with_context(|| format!("cannot list {}", self.folder.display()))?;

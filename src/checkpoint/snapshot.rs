@@ -70,7 +70,7 @@ impl Snapshot {
                 ensure!(sets.iter().all(|(_, weights)| finite(weights)), "the weights are not finite");
                 let file = File::create_new(folder.join(name))?;
                 let mut hashing = Hashing::new(&file);
-                tensor_file::write(sets, &mut hashing)?;
+                tensor_file::write(sets, None, &mut hashing)?;
                 file.sync_all()?;
                 self.state.checksums.insert(name.into(), hashing.checksum());
             }

@@ -9,7 +9,7 @@ use indicatif::HumanBytes;
 use nwm_datasets::draws::{self, Purpose};
 use nwm_datasets::frame;
 use nwm_datasets::training::{Drawn, Goal};
-use nwm_eval::metrics::{Metric, Scorer};
+use nwm_eval::metrics::{Metric, Scorer, WeightFiles};
 use nwm_kernels::Engine;
 use nwm_kernels::profile::{self, Timing};
 use nwm_models::cdit::{BatchShape, Cdit};
@@ -17,6 +17,7 @@ use nwm_models::denoiser::{Conditions, Denoiser};
 use nwm_models::init::random_weights;
 use serde_json::json;
 
+use crate::checkpoint::{Progress, Shelf, Snapshot};
 use crate::cli::{BenchArgs, Job};
 use crate::config::Config;
 use crate::memory::{MemoryPlan, Tenants};
@@ -42,6 +43,7 @@ pub fn bench(args: BenchArgs) -> Result<()> {
     let (samples, mut step) = match args.job {
         Job::Train => train(&config, engine)?,
         Job::Sample => sample(&config, engine)?,
+        Job::Checkpoint => checkpoint(&config, engine)?,
         Job::Encode | Job::Decode | Job::Perceptual => (config.batch_size, on_images(args.job, &config, engine)?),
     };
     step()?;
@@ -122,6 +124,20 @@ fn train(config: &Config, engine: Engine) -> Result<Work<'_>> {
     Ok((shape.samples, Box::new(work)))
 }
 
+fn checkpoint(config: &Config, engine: Engine) -> Result<Work<'_>> {
+    let (model, folder) = (model(config)?, tempfile::tempdir_in(".")?);
+    let mut network = engine.load(random_weights(&model, 0)?)?;
+    let (mut snapshot, mut progress) =
+        (Snapshot::new(&model.layout(), config, &Default::default())?, Progress::default());
+    let work = move || {
+        progress.step += 1;
+        profile::timed(|| "copying, while training waits".into(), || snapshot.take(&mut *network, progress))?;
+        profile::timed(|| "writing, behind training".into(), || Shelf::of_run(folder.path()).add(&mut snapshot, 1, 0))
+            .map(drop)
+    };
+    Ok((1, Box::new(work)))
+}
+
 fn sample(config: &Config, engine: Engine) -> Result<Work<'_>> {
     let (model, observations) = (model(config)?, config.batch_size);
     let shape = BatchShape { observations, samples: observations * config.datasets["bench"].goals_per_obs };
@@ -138,7 +154,7 @@ fn on_images(job: Job, config: &Config, engine: Engine) -> Result<Box<dyn FnMut(
     let (count, size) = (config.batch_size, config.image_size);
     let images: Vec<RgbImage> = frame::from_floats(&normal(count * size * size * 3), size);
     if let Job::Perceptual = job {
-        let mut scorer = Scorer::load(&[Metric::Perceptual], engine)?;
+        let mut scorer = Scorer::load(&[Metric::Perceptual], &WeightFiles::NONE, engine)?;
         return Ok(Box::new(move || scorer.describe(images.clone()).map(drop)));
     }
     let mut tokenizer = hub::tokenizer(config, engine)?;

@@ -4,9 +4,12 @@ mod bench;
 mod data;
 mod doctor;
 mod eval;
+mod imagine;
 
 use anyhow::Result;
-use nwm_eval::quick::PICTURES_FILE;
+use nwm_eval::metrics::Scorer;
+use nwm_eval::suites::PICTURES_FILE;
+use nwm_kernels::{Device, Engine};
 use nwm_models::tensor_file::TensorFile;
 use nwm_models::vae::{VaeConfig, WEIGHTS_FILE};
 use serde_json::json;
@@ -20,6 +23,9 @@ pub fn run(command: Command) -> Result<()> {
     match command {
         Command::Train(args) => train(args),
         Command::Eval(args) => eval::eval(args),
+        Command::Predict(args) => imagine::predict(args),
+        Command::Plan(args) => imagine::plan(args),
+        Command::Export(args) => imagine::export(args),
         Command::Compare(args) => eval::compare(args),
         Command::Data(DataCommand::Check(args)) => data::check(args),
         Command::Data(DataCommand::Encode(args)) => data::encode(args),
@@ -49,8 +55,12 @@ fn train(args: TrainArgs) -> Result<()> {
 
 fn fetch(args: ConfigArgs) -> Result<()> {
     let config = Config::read(&args.config, &args.overrides.set)?;
+    let files = hub::weight_files(config.eval.weights_dir.as_deref());
+    Scorer::load(&config.eval.metrics, &files, Engine::choose(None, Some(Device::Cpu), None)?)?;
     let Some(folder) = hub::vae_folder(&config.tokenizer)? else {
-        return args.output.print(&json!({ "tokenizer": null }), "This config needs no download");
+        return args
+            .output
+            .print(&json!({ "tokenizer": null }), "This config needs no VAE, and its metrics have their weights");
     };
     VaeConfig::read(&folder)?;
     TensorFile::open(&folder.join(WEIGHTS_FILE))?;

@@ -24,6 +24,6 @@ log_every: 100
 ckpt_every: 2000
 checkpoints: { keep_last: 3, keep_every: ~ }
 eval_every: 5000
-eval: { samples: 64, seed: 0, sampler: ~, sampler_steps: ~, metrics: [perceptual, psnr] }
+eval: { samples: 64, seed: 0, sampler: ~, sampler_steps: ~, metrics: [perceptual, psnr], weights_dir: ~ }
 eval_datasets: {}
 timeouts: { join: 300, silence: 30, stall: 600 }

@@ -16,6 +16,9 @@ const IDLE_KEYS: [&str; 3] = ["train", "use_wandb", "cross_attend"];
 /// Metres between frames in upstream's datasets.
 const KNOWN_SPACINGS: [(&str, f64); 5] =
     [("recon", 0.25), ("scand", 0.38), ("tartan_drive", 0.72), ("sacson", 0.255), ("go_stanford", 0.12)];
+/// The mean and deviation of a step forward in the paper's planning, in the model's units.
+const KNOWN_PRIORS: [(&str, f64, f64); 4] =
+    [("recon", -0.1, 0.02), ("scand", -0.25, 0.04), ("tartan_drive", 0.5, 0.07), ("sacson", -0.33, 0.03)];
 
 impl Config {
     /// Reads the side files in `config/` too.
@@ -34,7 +37,8 @@ impl Config {
         }
         let side = |name: &str| json!({ "metric_waypoint_spacing": data[name]["metric_waypoint_spacing"], "planning_prior": plan[name] });
         let others = if Path::new("config").is_dir() { " with the side files in config/" } else { "" };
-        Config::build(tree, overrides, side).with_context(|| format!("cannot use {}{others}", path.display()))
+        let config = Config::build(tree, overrides, side).and_then(|config| config.validate_splits().map(|()| config));
+        config.with_context(|| format!("cannot use {}{others}", path.display()))
     }
 
     /// From settings alone, such as a checkpoint's.
@@ -66,7 +70,10 @@ impl Config {
                 given[group].as_object().into_iter().flatten().filter(|(_, it)| !it.is_null()).map(|(name, _)| name)
             {
                 let known = KNOWN_SPACINGS.iter().find(|(known, _)| known == name).map(|(_, spacing)| spacing);
-                lay_over(&mut tree[group][name], json!({ "metric_waypoint_spacing": known }));
+                let prior = KNOWN_PRIORS.iter().find(|(known, ..)| known == name);
+                let prior =
+                    prior.map(|(_, mean, deviation)| json!({ "mu": [mean, 0, 0], "var_scale": [deviation, 0.1, 0.1] }));
+                lay_over(&mut tree[group][name], json!({ "metric_waypoint_spacing": known, "planning_prior": prior }));
                 lay_over(&mut tree[group][name], dataset_defaults(name));
             }
         }
@@ -87,10 +94,15 @@ impl Config {
                 dataset.data_folder = folder.join(synth::FRAMES);
                 (dataset.train, dataset.test) = (Some(folder.join(synth::TRAIN)), Some(folder.join(synth::TEST)));
             }
-            paths.extend([&mut dataset.data_folder].into_iter().chain(&mut dataset.train).chain(&mut dataset.test));
+            let data_folder = Some(&mut dataset.data_folder).filter(|folder| !folder.as_os_str().is_empty());
+            paths.extend(data_folder.into_iter().chain(&mut dataset.train).chain(&mut dataset.test));
         }
         paths.push(&mut self.results_dir);
-        paths.extend([&mut self.cache_dir, &mut self.init_from, &mut self.from_checkpoint].into_iter().flatten());
+        paths.extend(
+            [&mut self.cache_dir, &mut self.init_from, &mut self.from_checkpoint, &mut self.eval.weights_dir]
+                .into_iter()
+                .flatten(),
+        );
         if let TokenizerChoice::Folder(folder) = &mut self.tokenizer {
             paths.push(folder);
         }

@@ -9,10 +9,12 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use nwm_datasets::pose::ActionStats;
+use nwm_datasets::pose::{ActionScale, ActionStats};
+use nwm_datasets::prior::MotionPrior;
 use nwm_datasets::split::Horizon;
 use nwm_datasets::synth::World;
 use nwm_eval::metrics::Metric;
+use nwm_eval::planning::PaperPrior;
 use nwm_kernels::Precision;
 use nwm_models::cdit::{Architecture, Cdit};
 use nwm_models::objective::Objective;
@@ -71,20 +73,20 @@ pub struct Config {
     pub memory_limit_gib: Option<f64>,
     pub eval_datasets: BTreeMap<String, Dataset>,
 
-    // Upstream's protocol settings. They are carried into checkpoints; the quick suite follows the training horizon.
+    // Upstream's protocol settings. Those that are not public are only carried into checkpoints.
+    pub eval_len_traj_pred: Option<usize>,
+    pub traj_stride: Option<usize>,
+    pub trajectory_eval_len_traj_pred: Option<usize>,
     eval_distance: Option<Value>,
-    eval_len_traj_pred: Option<usize>,
     eval_context_size: Option<usize>,
-    traj_stride: Option<usize>,
     trajectory_eval_distance: Option<Distance>,
-    trajectory_eval_len_traj_pred: Option<usize>,
     trajectory_eval_context_size: Option<usize>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Dataset {
-    /// Empty only until a `synth` dataset is given its folder.
+    /// Empty in an exported model's config, and until a `synth` dataset is given its folder.
     #[serde(default)]
     pub data_folder: PathBuf,
     pub train: Option<PathBuf>,
@@ -97,18 +99,12 @@ pub struct Dataset {
     pub metric_waypoint_spacing: Option<f64>,
     #[serde(default = "four")]
     pub fps: f64,
-    planning_prior: Option<PlanningPrior>,
+    pub motion_prior: Option<MotionPrior>,
+    pub planning_prior: Option<PaperPrior>,
 }
 
 fn four<T: From<u8>>() -> T {
     4.into()
-}
-
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct PlanningPrior {
-    mu: [f64; 3],
-    var_scale: [f64; 3],
 }
 
 /// The nearest and farthest goals, in frames.
@@ -134,6 +130,7 @@ pub struct Evaluation {
     pub sampler: Option<Method>,
     pub sampler_steps: Option<usize>,
     pub metrics: Vec<Metric>,
+    pub weights_dir: Option<PathBuf>,
 }
 
 /// In seconds.
@@ -163,6 +160,17 @@ impl Config {
         self.checkpoints.keep_every.unwrap_or(self.ckpt_every.saturating_mul(10))
     }
 
+    pub fn dataset(&self, name: &str) -> Option<&Dataset> {
+        self.datasets.get(name).or(self.eval_datasets.get(name))
+    }
+
+    /// An exported model's datasets have no splits, and it was trained on all of them.
+    pub fn trained_on(&self) -> impl Iterator<Item = (&String, &Dataset)> {
+        self.datasets
+            .iter()
+            .filter(|(_, dataset)| dataset.train.is_some() || dataset.motion_prior.is_some() || dataset.test.is_none())
+    }
+
     pub fn horizon(&self, dataset: &Dataset) -> Horizon {
         let Distance { min_dist_cat, max_dist_cat } = dataset.distance.unwrap_or(self.distance);
         let ahead = dataset.len_traj_pred.unwrap_or(self.len_traj_pred);
@@ -170,11 +178,16 @@ impl Config {
     }
 
     /// A model knows metres by the spacings that it was trained with, so those are not measured again.
-    pub fn inherit_spacings(&mut self, earlier: &Config) {
+    pub fn inherit_measurements(&mut self, earlier: &Config) {
         for (name, dataset) in &mut self.datasets {
-            let spacing = earlier.datasets.get(name).and_then(|earlier| earlier.metric_waypoint_spacing);
-            dataset.metric_waypoint_spacing = dataset.metric_waypoint_spacing.or(spacing);
+            let Some(earlier) = earlier.datasets.get(name) else { continue };
+            dataset.metric_waypoint_spacing = dataset.metric_waypoint_spacing.or(earlier.metric_waypoint_spacing);
+            dataset.motion_prior = dataset.motion_prior.or(earlier.motion_prior);
         }
+    }
+
+    pub fn scale(&self, spacing: f64) -> ActionScale {
+        ActionScale { spacing: if self.normalize { spacing } else { 1.0 }, stats: self.action_stats }
     }
 
     pub fn sampler(&self) -> Result<Sampler> {

@@ -35,10 +35,22 @@ impl Config {
         let spans = self.action_stats.max.into_iter().zip(self.action_stats.min).map(|(max, min)| max - min);
         spans.into_iter().try_for_each(|span| positive("action_stats.max minus action_stats.min", span))?;
         for (group, datasets) in [("datasets", &self.datasets), ("eval_datasets", &self.eval_datasets)] {
-            datasets.iter().try_for_each(|(name, dataset)| dataset.validate(&format!("{group}.{name}")))?;
+            for (name, dataset) in datasets {
+                let names_a_folder = Path::new(name).file_name().is_some_and(|folder| folder == name.as_str());
+                ensure!(names_a_folder, "`{name}` in {group} must be a plain name, since results are filed under it");
+                dataset.validate(&format!("{group}.{name}"))?;
+            }
         }
         ensure!(!self.eval.metrics.is_empty(), "eval.metrics is empty; name a metric, or set eval_every to 0");
         self.sampler().map(drop)
+    }
+
+    /// Only an exported model's config may do without them.
+    pub(super) fn validate_splits(&self) -> Result<()> {
+        for (name, dataset) in self.datasets.iter().chain(&self.eval_datasets) {
+            ensure!(dataset.has_split(), "dataset {name} needs a `data_folder`, and a `train` or a `test` split");
+        }
+        Ok(())
     }
 
     fn validate_sizes(&self) -> Result<()> {
@@ -54,6 +66,7 @@ impl Config {
             ("global_batch_size", self.global_batch_size(1), 1..=65_536),
             ("len_traj_pred", self.len_traj_pred, 0..=1_000_000),
             ("checkpoints.keep_last", self.checkpoints.keep_last, 1..=1_000_000),
+            ("traj_stride", self.traj_stride.unwrap_or(1), 1..=1_000_000),
             ("eval.samples", self.eval.samples, 1..=100_000),
         ] {
             within(key, value, range)?;
@@ -93,11 +106,17 @@ impl Config {
 }
 
 impl Dataset {
+    fn has_split(&self) -> bool {
+        self.train.is_some() || self.test.is_some()
+    }
+
     fn validate(&self, key: &str) -> Result<()> {
-        if self.synth.is_none() {
-            ensure!(!self.data_folder.as_os_str().is_empty(), "the key `{key}.data_folder` is missing; add it");
-            ensure!(self.train.is_some() || self.test.is_some(), "{key} needs a `train` or a `test` split");
-        }
+        let located = !self.data_folder.as_os_str().is_empty() || self.synth.is_some();
+        ensure!(located || !self.has_split(), "the key `{key}.data_folder` is missing; add it");
+        let persistence = self.motion_prior.iter().flat_map(|prior| prior.persistence);
+        persistence
+            .into_iter()
+            .try_for_each(|it| within(&format!("{key}.motion_prior.persistence"), it, -1.0..=1.0))?;
         within(&format!("{key}.goals_per_obs"), self.goals_per_obs, 1..=64)?;
         within(&format!("{key}.len_traj_pred"), self.len_traj_pred.unwrap_or(0), 0..=1_000_000)?;
         positive(&format!("{key}.metric_waypoint_spacing"), self.metric_waypoint_spacing.unwrap_or(1.0))?;

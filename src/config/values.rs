@@ -13,6 +13,12 @@ use serde_json::Value;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Auto<T>(pub Option<T>);
 
+impl<T> Default for Auto<T> {
+    fn default() -> Self {
+        Self(None)
+    }
+}
+
 impl<T: Serialize> Serialize for Auto<T> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match &self.0 {
@@ -68,8 +74,17 @@ impl FromStr for Override {
 }
 
 pub fn is_path_key(key: &str) -> bool {
-    let names =
-        ["results_dir", "cache_dir", "tokenizer", "init_from", "from_checkpoint", "data_folder", "train", "test"];
+    let names = [
+        "results_dir",
+        "cache_dir",
+        "tokenizer",
+        "init_from",
+        "from_checkpoint",
+        "data_folder",
+        "train",
+        "test",
+        "weights_dir",
+    ];
     key.rsplit('.').next().is_some_and(|name| names.contains(&name))
 }
 

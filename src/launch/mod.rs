@@ -19,7 +19,7 @@ use serde_json::json;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
 
 use crate::config::Timeouts;
-use crate::{Signalled, checkpoint, exit_status, log, memory};
+use crate::{Signalled, checkpoint, exit, log, memory};
 use environment::Placement;
 
 static OWN_RANK: AtomicUsize = AtomicUsize::new(0);
@@ -55,7 +55,7 @@ pub fn with_team<T>(timeouts: Timeouts, nproc: Option<usize>, work: impl FnOnce(
 
 /// Ends every rank now. Unwinding first could wait for ever, on a GPU that is inside an exchange.
 pub fn abandon(ranks: &Ranks, error: &anyhow::Error) -> ! {
-    ranks.fail(format!("rank {}: {error:#}", ranks.rank()), exit_status(error))
+    ranks.fail(format!("rank {}: {error:#}", ranks.rank()), exit::status(error))
 }
 
 /// The others run this same command. They end when this process does, since their links to it close.

@@ -63,7 +63,7 @@ impl Meter {
         self.skipped_in_a_row > 1
     }
 
-    pub fn log(&mut self, run: &Run, Progress { step, observations_seen }: Progress) {
+    pub fn log(&mut self, run: &Run, Progress { step, observations_seen, .. }: Progress) {
         let reports = std::mem::take(&mut self.reports);
         let seconds = std::mem::replace(&mut self.since, Instant::now()).elapsed().as_secs_f64();
         let (steps_per_sec, samples_per_sec) =

@@ -13,8 +13,8 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
 use nwm_datasets::prefetch::prefetch;
-use nwm_eval::quick::{QuickSuite, Report};
-use nwm_kernels::Buffer;
+use nwm_eval::suites::{QuickSuite, Report};
+use nwm_kernels::{Buffer, Update};
 use nwm_models::denoiser::Denoiser;
 
 use crate::checkpoint::{Fingerprints, Progress, step_name};
@@ -57,6 +57,9 @@ impl Run<'_> {
         let load = |done: u64| self.batches.at(from.observations_seen + done * size, &self.team.ranks);
         self.team.catch_signals()?;
         self.folder.say(&format!("Training from step {} to step {last} (at most {} epochs)", from.step, config.epochs));
+        if from.step == 0 && config.init_from.is_some() {
+            self.evaluate(&mut learner)?;
+        }
 
         thread::scope(|scope| {
             let (mut saver, mut meter) = (Saver::new(self, scope, learner.denoiser.model.layout()), Meter::new());
@@ -91,13 +94,17 @@ impl Run<'_> {
     ) -> Result<()> {
         let config = &self.config;
         for batch in batches {
-            let (batch, Progress { step, observations_seen }) = (batch?, learner.progress);
+            let (batch, Progress { step, observations_seen, optimizer_lag }) = (batch?, learner.progress);
             if !self.gather_gradients(&mut learner.denoiser, &batch)? {
                 return meter.take(self.team, learner.denoiser.network.reports()?, true);
             }
             let step = step + 1;
-            learner.denoiser.network.update(&config.update(step))?;
-            learner.progress = Progress { step, observations_seen: observations_seen + self.batches.size as u64 };
+            learner
+                .denoiser
+                .network
+                .update(&Update { step: step.saturating_add_signed(-optimizer_lag), ..config.update(step) })?;
+            learner.progress =
+                Progress { step, observations_seen: observations_seen + self.batches.size as u64, optimizer_lag };
             meter.count(batch.samples);
 
             let due = |every| step < last && step.is_multiple_of(every);
@@ -147,8 +154,8 @@ impl Run<'_> {
         };
         let folder = self.folder.evaluations().join(step_name(step));
         report.save(&folder)?;
-        let metric = self.config.eval.metrics[0];
-        let (score, seconds, name) = (report.overall.metrics[&metric], started.elapsed().as_secs_f64(), metric.name());
+        let name = self.config.eval.metrics[0].name();
+        let (score, seconds) = (report.overall.metrics[&name], started.elapsed().as_secs_f64());
         self.folder
             .say(&format!("(step={step:07}) Perceptual Loss: {score:.4}, Eval Time: {seconds:.2}, Metric: {name}"));
         report.to_string().lines().for_each(|line| self.folder.say(&format!("    {line}")));

@@ -51,7 +51,8 @@ impl RunFolder {
         atomic::try_folder(&shelf.folder)?;
         let folder = Self { path, shelf, log: Some(log) };
         if let Err(error) = locked {
-            folder.say(&format!("Warning: this file system has no locks ({error}), so a second run would go unnoticed"));
+            folder
+                .say(&format!("Warning: this file system has no locks ({error}), so a second run would go unnoticed"));
         }
         Ok(folder)
     }

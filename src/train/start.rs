@@ -24,7 +24,7 @@ pub fn start(mut config: Config, engine: Engine, team: &Team, allow_changes: boo
     same_everywhere(ranks, &json!({ "nwm's version": env!("CARGO_PKG_VERSION"), "hardware": engine }))?;
     same_everywhere(ranks, &config.to_tree()?)?;
     let splits = data::training_splits(&config)?;
-    let testing = if config.eval_every > 0 { data::test_splits(&config, &[])? } else { Splits::new() };
+    let testing = if config.eval_every > 0 { data::test_splits(&config, &config.datasets)? } else { Splits::new() };
     ranks.by_leader(|| hub::vae_folder(&config.tokenizer))?;
     let mut tokenizer = hub::tokenizer(&config, engine)?;
     let model = config.cdit(tokenizer.side, tokenizer.channels)?;
@@ -45,6 +45,7 @@ pub fn start(mut config: Config, engine: Engine, team: &Team, allow_changes: boo
     let newest = ranks.by_leader(|| Ok(found.checkpoint.map(|checkpoint| checkpoint.state.progress.step)))?;
     let own = newest.map(|step| Checkpoint::open(&folder.shelf.path_of(step))).transpose()?;
     let origin = Origin::choose(own, &config, &folder.shelf)?;
+    data::measure_priors(&mut config, &training.splits);
     origin.bequeath(&mut config)?;
     let size = config.global_batch_size(ranks.count());
     config.global_batch_size = Some(size);
@@ -60,7 +61,7 @@ pub fn start(mut config: Config, engine: Engine, team: &Team, allow_changes: boo
     describe_data(&config, &training.splits, &testing).iter().for_each(|line| folder.say(line));
     ranks.by_leader(|| folder.check_room(&model.layout(), config.checkpoints.keep_last))?;
     team.watch_for_stalls(config.timeouts.stall);
-    let (mut denoiser, progress) = origin.load(model, config.seed, engine, ranks)?;
+    let mut denoiser = origin.load(model, config.seed, engine, ranks)?;
     denoiser.reserve(plan.shape, plan.recompute)?;
     let suite = (!testing.is_empty()).then(|| {
         ranks.by_leader(|| folder.try_evaluations())?;
@@ -72,6 +73,7 @@ pub fn start(mut config: Config, engine: Engine, team: &Team, allow_changes: boo
     training.encode(&mut tokenizer, Scrutiny::Size, ranks, |line| folder.say(line))?;
     let set = training.into_set(&config);
     folder.say(&format!("Dataset contains {} images", grouped(set.observations())));
+    let progress = origin.progress(size, set.observations());
     for (damaged, error) in found.damaged {
         let kept = folder.shelf.set_aside(&damaged)?;
         folder.say(&format!("Warning: {error:#}. It is kept as {}; the checkpoint before it is used.", kept.display()));

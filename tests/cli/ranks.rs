@@ -70,29 +70,51 @@ fn ranks_resume_to_the_same_bytes_and_share_out_encoding_and_evaluation() {
 
 #[test]
 fn ranks_with_different_data_hold_identical_weights() {
-    let model = Cdit { architecture: Architecture { depth: 2, width: 24, heads: 2, patch: 2 }, context: 1, side: 4, channels: 3 };
+    let model = Cdit {
+        architecture: Architecture { depth: 2, width: 24, heads: 2, patch: 2 },
+        context: 1,
+        side: 4,
+        channels: 3,
+    };
     let train = |engine: Engine, ranks: Ranks| {
-        let mut denoiser = Denoiser::over(model, engine.load_among(random_weights(&model, 0).unwrap(), Some(&ranks)).unwrap());
+        let mut denoiser =
+            Denoiser::over(model, engine.load_among(random_weights(&model, 0).unwrap(), Some(&ranks)).unwrap());
         let mut rng = stream(0, Purpose::Noise, ranks.rank() as u64);
         for step in 1..=3 {
             let [contexts, clean, noise] = [(); 3].map(|_| normal(&mut rng, model.latent_len()));
-            let (conditions, example) = (Conditions { contexts, samples: vec![(0, [0.1; 4])] }, Example::new(clean, noise, Noisiness::Level(9), 1.0));
+            let (conditions, example) = (
+                Conditions { contexts, samples: vec![(0, [0.1; 4])] },
+                Example::new(clean, noise, Noisiness::Level(9), 1.0),
+            );
             denoiser.accumulate(&Batch::for_training(&model, &conditions, &[example]), true).unwrap();
-            let update = Update { step, rate: 1e-2, betas: [0.9; 2], epsilon: 1e-8, weight_decay: 0.0, clip: Some(0.1), ema_decay: 0.5 };
+            let update = Update {
+                step,
+                rate: 1e-2,
+                betas: [0.9; 2],
+                epsilon: 1e-8,
+                weight_decay: 0.0,
+                clip: Some(0.1),
+                ema_decay: 0.5,
+            };
             denoiser.network.update(&update).unwrap();
         }
         let held = [Buffer::Weights, Buffer::Ema].map(|buffer| denoiser.network.read(buffer).unwrap().flat().to_vec());
         ranks.leave().map(|()| held).unwrap()
     };
     for engine in Engine::available(Device::Cpu) {
-        let (listener, mut streams) = (TcpListener::bind("127.0.0.1:0").unwrap(), <[[Option<TcpStream>; 3]; 3]>::default());
+        let (listener, mut streams) =
+            (TcpListener::bind("127.0.0.1:0").unwrap(), <[[Option<TcpStream>; 3]; 3]>::default());
         for (a, b) in [(0, 1), (0, 2), (1, 2)] {
             streams[a][b] = TcpStream::connect(listener.local_addr().unwrap()).ok();
             streams[b][a] = Some(listener.accept().unwrap().0);
         }
         let held: Vec<_> = std::thread::scope(|scope| {
-            let join = |(rank, own): (usize, [_; 3])| Ranks::new(rank, own.into(), 60, |fault| panic!("{}", fault.message)).unwrap();
-            let threads = Vec::from_iter(streams.into_iter().enumerate().map(join).map(|ranks| scope.spawn(move || train(engine, ranks))));
+            let join = |(rank, own): (usize, [_; 3])| {
+                Ranks::new(rank, own.into(), 60, |fault| panic!("{}", fault.message)).unwrap()
+            };
+            let threads = Vec::from_iter(
+                streams.into_iter().enumerate().map(join).map(|ranks| scope.spawn(move || train(engine, ranks))),
+            );
             threads.into_iter().map(|thread| thread.join().unwrap()).collect()
         });
         assert!(held[0] == held[1] && held[0] == held[2] && held[0][0] != held[0][1], "{engine}");

@@ -9,14 +9,8 @@ use nwm_eval::tokenizer::Tokenizer;
 use nwm_kernels::checks::relative_error;
 use nwm_kernels::{Device, Engine, Precision};
 use nwm_models::tensor_file::TensorFile;
-use serde_json::Value;
 
-use crate::support::{Lab, in_project, number, python, succeed, test_data};
-
-fn oracle(lab: &Lab, job: &str) -> Value {
-    let output = succeed(python().arg(in_project("tests/oracle.py")).args(job.split(' ')).current_dir(lab.path("")));
-    serde_json::from_str(&output).unwrap()
-}
+use crate::support::{Lab, number, succeed, test_data};
 
 fn mean(values: impl ExactSizeIterator<Item = f64>) -> f64 {
     let count = values.len() as f64;
@@ -44,7 +38,7 @@ fn assert_vae_agrees(lab: &Lab, folder: &Path, engine: Engine, tolerance: f64) {
 fn real_frames_agree_with_the_reference() {
     let lab = Lab::new();
     lab.link("kitti", test_data("kitti07/frames/kitti07_0"));
-    let expected = oracle(&lab, "real_frames");
+    let expected = lab.oracle("oracle.py real_frames");
     let (file, paths) =
         (TensorFile::open(&lab.path("expected.safetensors")).unwrap(), expected["paths"].as_array().unwrap());
     let prepared =
@@ -71,7 +65,7 @@ fn real_frames_agree_with_the_reference() {
 #[cfg_attr(not(test_python), ignore = "needs NWM_TEST_PYTHON")]
 fn a_vae_that_diffusers_saved_runs_on_every_engine_and_keys_the_cache() {
     let lab = Lab::new();
-    oracle(&lab, "small_vae");
+    lab.oracle("oracle.py small_vae");
     for engine in Engine::available(Device::Cpu) {
         assert_vae_agrees(
             &lab,
@@ -92,8 +86,12 @@ fn a_vae_that_diffusers_saved_runs_on_every_engine_and_keys_the_cache() {
 #[cfg_attr(not(test_python), ignore = "needs NWM_TEST_PYTHON")]
 fn fresh_parity_cases_of_other_sizes_pass() {
     let lab = Lab::new();
-    oracle(&lab, "parity_cases");
-    assert_eq!(lab.json("doctor --parity cases --device cpu")["ok"], true);
+    lab.oracle("oracle.py parity_cases");
+    let report = lab.json("doctor --parity cases --device cpu");
+    assert_eq!(report["ok"], true);
+    for case in report["cases"].as_array().unwrap().iter().filter(|case| case["precision"] == "f32") {
+        assert!(number(&case["errors"]["dpm"]) < 1e-4, "{case}");
+    }
 }
 
 #[test]
@@ -101,7 +99,7 @@ fn fresh_parity_cases_of_other_sizes_pass() {
 fn python_reads_our_files_and_we_read_numpys() {
     let lab = Lab::new();
     lab.run("train config.yaml --max-steps 1");
-    let found = oracle(&lab, "exchange_files");
+    let found = lab.oracle("oracle.py exchange_files");
     let last = read_poses(&lab.path("room/frames/walk_00000/traj_data.pkl")).unwrap()[11];
     assert_eq!(found, serde_json::json!([last.x, last.y, last.yaw]));
     assert_eq!(lab.list("pickles").len(), 32);

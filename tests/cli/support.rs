@@ -143,6 +143,15 @@ impl Lab {
         String::from_utf8(output.stdout).unwrap()
     }
 
+    /// Runs one of the scripts in `tests/` here, and returns the JSON that it prints.
+    #[track_caller]
+    pub fn oracle(&self, line: &str) -> Value {
+        let (script, job) = line.split_once(' ').unwrap();
+        let output =
+            succeed(python().arg(in_project("tests").join(script)).args(job.split(' ')).current_dir(self.path("")));
+        serde_json::from_str(&output).unwrap()
+    }
+
     /// The library of `tests/slow_disk.c`.
     pub fn slow_disk(&self) -> PathBuf {
         let library = self.path("slow_disk.so");

@@ -9,7 +9,8 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use cudarc::cublaslt::sys::*;
 use cudarc::nccl::sys::{
-    self as nccl, ncclAllGather, ncclCommGetAsyncError, ncclCommInitRank, ncclGetLastError, ncclGetUniqueId, ncclReduceScatter,
+    self as nccl, ncclAllGather, ncclCommGetAsyncError, ncclCommInitRank, ncclGetLastError, ncclGetUniqueId,
+    ncclReduceScatter,
 };
 use cudarc::nvrtc::sys::*;
 use libloading::Library;

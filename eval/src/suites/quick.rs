@@ -2,13 +2,11 @@
 //!
 //! Copying the last frame shows what ignoring the future scores, and shuffled actions what ignoring the move does.
 
-mod cases;
-mod report;
-
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use image::RgbImage;
+use nwm_datasets::cache::Posterior;
 use nwm_datasets::draws::{self, Purpose};
 use nwm_datasets::{checksum, progress};
 use nwm_kernels::ranks::Ranks;
@@ -18,40 +16,45 @@ use nwm_models::denoiser::{Conditions, Denoiser};
 use nwm_models::sampler::Sampler;
 use serde::{Deserialize, Serialize};
 
-use crate::metrics::{Described, Metric, Scorer};
+use super::cases::{Case, Cases, TestSet};
+use super::sample::Sample;
+use super::{Protocol, Report, Suite, hash};
+use crate::dreamer::{Conventions, Dream, Dreamer};
+use crate::metrics::{Described, Metric, Scorer, WeightFiles};
 use crate::pictures;
 use crate::tokenizer::Tokenizer;
-pub use cases::TestSet;
-use cases::{Case, Cases};
-use report::{Baselines, Outcome, Protocol, Scored};
-pub use report::{PICTURES_FILE, Report};
 
 const CASES_AT_ONCE: usize = 8;
 const CASES_PICTURED: usize = 12;
 
-pub struct Settings {
+pub struct QuickSettings {
     pub samples: usize,
     pub seed: u64,
     pub sampler: Sampler,
     pub metrics: Vec<Metric>,
+    pub weight_files: WeightFiles,
 }
 
 pub struct QuickSuite {
-    settings: Settings,
+    settings: QuickSettings,
     engine: Engine,
     tokenizer: Tokenizer,
     scorer: Scorer,
     cases: Cases,
     /// By frame. These do not depend on the model, so only the first evaluation works them out.
-    latents: Vec<Option<Vec<f32>>>,
+    latents: Vec<Option<Posterior>>,
     described: Vec<Option<Described>>,
 }
 
 impl QuickSuite {
     /// Reads every frame and opens every weight file that the suite will need.
-    pub fn new(sets: &[TestSet], settings: Settings, tokenizer: Tokenizer, engine: Engine) -> Result<Self> {
+    pub fn new(sets: &[TestSet], settings: QuickSettings, tokenizer: Tokenizer, engine: Engine) -> Result<Self> {
+        settings
+            .metrics
+            .iter()
+            .try_for_each(|metric| metric.check(tokenizer.image_size, settings.samples / sets.len()))?;
         let cases = Cases::draw(sets, settings.samples, settings.seed, tokenizer.image_size)?;
-        let scorer = Scorer::load(&settings.metrics, engine)?;
+        let scorer = Scorer::load(&settings.metrics, &settings.weight_files, engine)?;
         let (latents, described) = cases.frames.iter().map(|_| (None, None)).unzip();
         Ok(Self { settings, engine, tokenizer, scorer, cases, latents, described })
     }
@@ -63,8 +66,8 @@ impl QuickSuite {
         let on_cpu = self.engine.device() == Device::Cpu;
         let cases = if on_cpu { 1 } else { CASES_AT_ONCE.min(self.settings.samples) };
         let latent = self.tokenizer.encode(&self.cases.frames[..1])?.remove(0).mean;
-        let samples = (0..2 * cases).map(|sample| (sample / 2, self.cases.cases[0].moves[0])).collect();
-        let conditions = Conditions { contexts: latent.repeat(cases * model.context), samples };
+        let samples = (0..2 * cases).map(|sample| (sample, self.cases.cases[0].moves[0])).collect();
+        let conditions = Conditions { contexts: latent.repeat(2 * cases * model.context), samples };
         Denoiser::new(model, self.engine, weights)?.estimate(
             &conditions,
             &latent.repeat(2 * cases),
@@ -96,20 +99,28 @@ impl QuickSuite {
     }
 
     fn report(&self, answers: BTreeMap<usize, Answer>, step: Option<u64>, weights_hash: String) -> Result<Report> {
-        let (Settings { sampler, seed, .. }, Cases { cases, frames }) = (&self.settings, &self.cases);
+        let (QuickSettings { sampler, seed, .. }, Cases { cases, frames }) = (&self.settings, &self.cases);
         assert_eq!(answers.len(), cases.len());
         let labels: Vec<_> = cases.iter().map(|case| (&case.label, case.moves)).collect();
         let index_hash = checksum::of_bytes(&serde_json::to_vec(&labels)?);
-        let protocol = Protocol { name: "quick", sampler: *sampler, seed: *seed, weights_hash, index_hash };
+        let protocol = Protocol {
+            name: Suite::Quick.name(),
+            suite: Suite::Quick,
+            sampler: *sampler,
+            seed: *seed,
+            weights_hash,
+            index_hash,
+            search: None,
+        };
 
         let (mut scored, mut rows) = (Vec::new(), Vec::new());
-        for (case, Answer { outcome, pixels }) in cases.iter().zip(answers.into_values()) {
+        for (case, Answer { sample, pixels }) in cases.iter().zip(answers.into_values()) {
             let [last, truth] = case.shown().map(|frame| &frames[frame]);
             let prediction = pixels.and_then(|pixels| RgbImage::from_raw(truth.width(), truth.height(), pixels));
-            rows.extend(prediction.map(|prediction| [last.clone(), truth.clone(), prediction]));
-            scored.push(Scored { label: case.label.clone(), outcome });
+            rows.extend(prediction.map(|prediction| vec![last.clone(), truth.clone(), prediction]));
+            scored.push(sample);
         }
-        Ok(Report::new(step, protocol, scored, pictures::sheet(&rows)?))
+        Report::new(step, protocol, scored, pictures::sheet(&rows))
     }
 
     /// By case.
@@ -121,10 +132,10 @@ impl QuickSuite {
             for (&case, pair) in batch.iter().zip(self.predict(&mut denoiser, batch, ranks)?.chunks_exact(2)) {
                 let shown = self.cases.cases[case].shown();
                 let [last, truth] = shown.map(|frame| self.described[frame].as_ref().expect("it was prepared"));
-                let score = |guess| self.scorer.score(guess, truth);
-                let baselines = Baselines { copy_last: score(last)?, shuffled_actions: score(&pair[1])? };
-                let pixels = (case < CASES_PICTURED).then(|| pair[0].image.to_vec());
-                answers.push((case, Answer { outcome: Outcome { metrics: score(&pair[0])?, baselines }, pixels }));
+                let label = self.cases.cases[case].label.clone();
+                let sample = Sample::of_pictures(label, &self.scorer, truth, [&pair[0], last, &pair[1]])?;
+                answers
+                    .push((case, Answer { sample, pixels: (case < CASES_PICTURED).then(|| pair[0].image.to_vec()) }));
                 bar.inc(1);
             }
         }
@@ -134,35 +145,32 @@ impl QuickSuite {
     fn prepare(&mut self, batch: &[usize]) -> Result<()> {
         let (cases, frames) = (batch.iter().map(|&case| &self.cases.cases[case]), &self.cases.frames);
         let contexts = cases.clone().flat_map(|case| case.context.iter().copied());
-        fill(&mut self.latents, contexts, frames, |images| {
-            Ok(self.tokenizer.encode(&images)?.into_iter().map(|posterior| posterior.mean).collect())
-        })?;
+        fill(&mut self.latents, contexts, frames, |images| self.tokenizer.encode(&images))?;
         fill(&mut self.described, cases.flat_map(Case::shown), frames, |images| self.scorer.describe(images))
     }
 
     /// For each case, what its own move leads to, and then what the wrong one does from the same noise.
     fn predict(&mut self, denoiser: &mut Denoiser, batch: &[usize], ranks: &Ranks) -> Result<Vec<Described>> {
-        let mut conditions = Conditions::default();
-        for (observation, case) in batch.iter().map(|&case| &self.cases.cases[case]).enumerate() {
-            conditions.contexts.extend(case.context.iter().flat_map(|&frame| self.latents[frame].iter().flatten()));
-            conditions.samples.extend(case.moves.map(|action| (observation, action)));
-        }
-        let stream = |&case: &usize| draws::stream(self.settings.seed, Purpose::EvaluationNoise, case as u64);
-        let (mut streams, len) = (Vec::from_iter(batch.iter().map(stream)), denoiser.model.latent_len());
-        let noise = || streams.iter_mut().flat_map(|rng| draws::normal(rng, len).repeat(2)).collect();
-        let latents = denoiser.sample(self.settings.sampler, &conditions, noise, || ranks.signal().is_some())?;
-        ensure!(
-            latents.iter().all(|value| value.is_finite()),
-            "the model's predictions are not finite; it has diverged, so use an earlier checkpoint"
-        );
-        self.scorer.describe(self.tokenizer.decode(&latents)?)
+        let Cases { cases, .. } = &self.cases;
+        let context =
+            |&case: &usize| Vec::from_iter(cases[case].context.iter().flat_map(|&at| self.latents[at].clone()));
+        let contexts = Vec::from_iter(batch.iter().map(context));
+        let dreams = batch.iter().zip(&contexts).flat_map(|(&case, context)| {
+            let noise = draws::stream(self.settings.seed, Purpose::EvaluationNoise, case as u64);
+            cases[case].moves.map(|action| Dream { context, moves: vec![action], noise: noise.clone() })
+        });
+        let (dreams, cancelled) = (dreams.collect(), &|| ranks.signal().is_some());
+        let mut dreamer =
+            Dreamer { denoiser, tokenizer: &mut self.tokenizer, conventions: Conventions::Default, cancelled };
+        let latents = dreamer.roll(self.settings.sampler, dreams)?.concat();
+        self.scorer.describe(dreamer.pictures(&latents)?)
     }
 }
 
 /// One case's scores, and its prediction if it is pictured.
 #[derive(Serialize, Deserialize)]
 struct Answer {
-    outcome: Outcome,
+    sample: Sample,
     pixels: Option<Vec<u8>>,
 }
 
@@ -171,10 +179,6 @@ impl Case {
     fn shown(&self) -> [usize; 2] {
         [self.context[self.context.len() - 1], self.truth]
     }
-}
-
-fn hash(weights: &Weights) -> String {
-    checksum::of_bytes(bytemuck::cast_slice(weights.flat()))
 }
 
 /// Works out, in one go, those of the `wanted` slots that are empty.

@@ -2,7 +2,8 @@
 
 use half::f16;
 
-use super::{Id, Object, Pickle, signed};
+use crate::machine::signed;
+use crate::{Id, Object, Pickle};
 
 /// Lists that share their rows can describe far more numbers than they take bytes.
 const MAX_NUMBERS: usize = 1 << 24;
@@ -25,7 +26,7 @@ struct Reader<'a> {
     budget: usize,
 }
 
-impl<'a> Reader<'a> {
+impl Reader<'_> {
     fn array(&mut self, id: Id, depth: usize) -> Option<Array> {
         let depth = depth.checked_sub(1)?;
         self.budget = self.budget.checked_sub(1)?;
@@ -34,7 +35,7 @@ impl<'a> Reader<'a> {
             Object::Items(ref items) => return self.stack(items, depth),
             _ => {}
         }
-        match self.call(id)? {
+        match self.pickle.call(id)? {
             ("scalar", &[dtype, data], _) => Some(Array { shape: vec![], values: self.decode(dtype, data)? }),
             ("_frombuffer", &[data, dtype, shape, order], _) => {
                 let values = self.decode(dtype, data)?;
@@ -54,13 +55,6 @@ impl<'a> Reader<'a> {
             },
             _ => None,
         }
-    }
-
-    /// A call's function, its arguments and the state that it is given afterwards.
-    fn call(&self, id: Id) -> Option<(&'a str, &'a [Id], &'a [Id])> {
-        let Object::Call { function, arguments, state } = self.pickle.objects[id] else { return None };
-        let state = state.and_then(|state| self.pickle.items(state)).unwrap_or_default();
-        Some((self.pickle.text(function)?, self.pickle.items(arguments)?, state))
     }
 
     fn stack(&mut self, items: &[Id], depth: usize) -> Option<Array> {
@@ -84,8 +78,8 @@ impl<'a> Reader<'a> {
     }
 
     fn decode(&mut self, dtype: Id, data: Id) -> Option<Vec<f64>> {
-        let ("dtype", &[code, ..], &[_, order, ..]) = self.call(dtype)? else { return None };
-        let mut bytes = match (&self.pickle.objects[data], self.call(data)) {
+        let ("dtype", &[code, ..], &[_, order, ..]) = self.pickle.call(dtype)? else { return None };
+        let mut bytes = match (&self.pickle.objects[data], self.pickle.call(data)) {
             (Object::Bytes(bytes), _) => bytes.to_vec(),
             // Protocol 2 has no bytes, and spells them as Latin-1 text.
             (_, Some(("encode", &[text, _], _))) => self.pickle.text(text)?.chars().map(|char| char as u8).collect(),

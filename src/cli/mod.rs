@@ -1,17 +1,21 @@
 //! The command line.
 
+mod model;
+mod train;
+
 use std::path::PathBuf;
 
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use nwm_datasets::synth::World;
-use nwm_eval::metrics::Metric;
 use nwm_kernels::{Device, EngineKind};
 use nwm_models::sampler::Method;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::config::{Auto, Override};
+pub use model::*;
+pub use train::TrainArgs;
 
 /// Train and evaluate navigation world models.
 #[derive(Parser)]
@@ -27,6 +31,12 @@ pub enum Command {
     Train(TrainArgs),
     /// Score a checkpoint on held-out trajectories
     Eval(EvalArgs),
+    /// Imagine where moves lead
+    Predict(PredictArgs),
+    /// Find the path to a goal picture, or rank paths that another policy proposes
+    Plan(PlanArgs),
+    /// Write a model as one file to share
+    Export(ExportArgs),
     /// Score two images, or two folders of them, against each other
     Compare(CompareArgs),
     /// Check, encode or generate datasets
@@ -59,7 +69,8 @@ fn count(most: u64) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=most)
 }
 
-#[derive(Args)]
+/// Where a model runs.
+#[derive(Args, Default)]
 pub struct Hardware {
     /// auto, cpu or cuda
     #[arg(long, default_value = "auto", value_parser = word::<Auto<Device>>)]
@@ -83,9 +94,10 @@ pub struct Output {
     pub json: bool,
 }
 
-#[derive(Args)]
+/// How a frame is drawn from noise.
+#[derive(Args, Default)]
 pub struct Sampling {
-    /// ddpm or ddim for objective epsilon, euler for flow
+    /// ddpm, ddim or dpm++ for objective epsilon, euler for flow
     #[arg(long, value_parser = word::<Method>)]
     pub sampler: Option<Method>,
     /// Model calls for each prediction
@@ -94,7 +106,7 @@ pub struct Sampling {
 }
 
 impl Sampling {
-    fn overrides(&self) -> [Option<Override>; 2] {
+    pub(crate) fn overrides(&self) -> [Option<Override>; 2] {
         [Override::of("eval.sampler", self.sampler), Override::of("eval.sampler_steps", self.sampler_steps)]
     }
 }
@@ -114,146 +126,6 @@ pub struct EncodeArgs {
     pub config: ConfigArgs,
     #[command(flatten)]
     pub hardware: Hardware,
-}
-
-#[derive(Args)]
-pub struct TrainArgs {
-    #[arg(required_unless_present = "config_flag", conflicts_with = "config_flag")]
-    config: Option<PathBuf>,
-    /// The same as CONFIG
-    #[arg(long = "config", value_name = "CONFIG")]
-    config_flag: Option<PathBuf>,
-    #[command(flatten)]
-    overrides: Overrides,
-    /// Stop at this step, save and evaluate
-    #[arg(long, value_name = "N")]
-    max_steps: Option<u64>,
-    /// Resume even though a setting that changes what is learned differs
-    #[arg(long)]
-    pub allow_changes: bool,
-    /// Start this many ranks on this machine, without torchrun
-    #[arg(long, value_name = "N", value_parser = count(1024), overrides_with = "nproc")]
-    pub nproc: Option<usize>,
-    /// Passes over the data
-    #[arg(long, value_name = "N")]
-    epochs: Option<u64>,
-    /// Decides the initial weights, the order of the data and the noise
-    #[arg(long, visible_alias = "global-seed", value_name = "N")]
-    seed: Option<u64>,
-    /// Steps between log lines
-    #[arg(long, value_name = "N")]
-    log_every: Option<u64>,
-    /// Steps between checkpoints
-    #[arg(long, value_name = "N")]
-    ckpt_every: Option<u64>,
-    /// Steps between evaluations; 0 turns them off
-    #[arg(long, value_name = "N")]
-    eval_every: Option<u64>,
-    /// 1 uses bf16 where the hardware has it; 0 uses float32
-    #[arg(long, value_name = "0|1")]
-    bfloat16: Option<u8>,
-    /// Accepted for upstream's launch scripts, and ignored
-    #[arg(long, value_name = "0|1")]
-    torch_compile: Option<u8>,
-    #[command(flatten)]
-    sampling: Sampling,
-    #[command(flatten)]
-    pub hardware: Hardware,
-    #[command(flatten)]
-    pub output: Output,
-}
-
-impl TrainArgs {
-    pub fn config(&self) -> &PathBuf {
-        self.config.as_ref().or(self.config_flag.as_ref()).expect("clap requires one")
-    }
-
-    /// Flags win over `--set`.
-    pub fn overrides(&self) -> Vec<Override> {
-        let flags = [
-            Override::of("max_steps", self.max_steps),
-            Override::of("epochs", self.epochs),
-            Override::of("seed", self.seed),
-            Override::of("log_every", self.log_every),
-            Override::of("ckpt_every", self.ckpt_every),
-            Override::of("eval_every", self.eval_every),
-            Override::of("precision", self.bfloat16.map(|on| if on == 0 { "f32" } else { "auto" })),
-        ];
-        self.overrides.set.iter().cloned().chain(flags.into_iter().chain(self.sampling.overrides()).flatten()).collect()
-    }
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub enum Suite {
-    /// One prediction for each of a seeded set of held-out goals
-    Quick,
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-pub enum WhichWeights {
-    Ema,
-    Model,
-}
-
-#[derive(Args)]
-pub struct EvalArgs {
-    /// A run folder, a checkpoint folder or a weights file
-    pub checkpoint: PathBuf,
-    /// For a weights file outside a checkpoint folder
-    #[arg(long)]
-    pub config: Option<PathBuf>,
-    #[command(flatten)]
-    overrides: Overrides,
-    #[arg(long, default_value = "quick")]
-    pub suite: Suite,
-    /// Names from datasets or eval_datasets [default: those of datasets with a test split]
-    #[arg(long, value_name = "LIST", value_delimiter = ',')]
-    pub datasets: Vec<String>,
-    /// Any of perceptual and psnr
-    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = word::<Metric>)]
-    metrics: Option<Vec<Metric>>,
-    /// Predictions to score
-    #[arg(long, value_name = "N")]
-    samples: Option<usize>,
-    /// Decides the goals and the noise
-    #[arg(long, value_name = "N")]
-    seed: Option<u64>,
-    #[arg(long, default_value = "ema")]
-    pub weights: WhichWeights,
-    /// Where scores and pictures go [default: a folder in eval/STEP of the run folder]
-    #[arg(long, value_name = "DIR")]
-    pub out: Option<PathBuf>,
-    #[command(flatten)]
-    sampling: Sampling,
-    #[command(flatten)]
-    pub hardware: Hardware,
-    #[command(flatten)]
-    pub output: Output,
-}
-
-impl EvalArgs {
-    pub fn overrides(&self) -> Vec<Override> {
-        let flags = [
-            Override::of("eval.metrics", self.metrics.as_ref()),
-            Override::of("eval.samples", self.samples),
-            Override::of("eval.seed", self.seed),
-        ];
-        self.overrides.set.iter().cloned().chain(flags.into_iter().chain(self.sampling.overrides()).flatten()).collect()
-    }
-}
-
-#[derive(Args)]
-pub struct CompareArgs {
-    pub a: PathBuf,
-    pub b: PathBuf,
-    /// Any of perceptual and psnr
-    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = word::<Metric>)]
-    #[arg(default_value = "perceptual,psnr")]
-    pub metrics: Vec<Metric>,
-    #[command(flatten)]
-    pub hardware: Hardware,
-    #[command(flatten)]
-    pub output: Output,
 }
 
 #[derive(Args)]
@@ -302,6 +174,8 @@ pub enum Job {
     Decode,
     /// Images through the perceptual evaluator
     Perceptual,
+    /// Copying a run's state, which holds up training, and writing it to the working directory, which does not
+    Checkpoint,
 }
 
 #[derive(Args)]

@@ -1,74 +1,29 @@
-//! Reads Python pickles as data. A call in a pickle is recorded and never made.
-
-mod numpy;
+//! The stack machine of protocols 2 to 5, as Python's `pickletools` documents it.
 
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, bail, ensure};
 
-pub use numpy::Array;
+use crate::{Id, Object, Pickle};
 
-/// An index into [`Pickle::objects`]. Objects refer to each other by these, so sharing and cycles cost nothing.
-type Id = usize;
+/// An object takes far more memory than the byte that may describe it.
+const MAX_OBJECTS: usize = 1 << 23;
 
-#[derive(Debug)]
-enum Object<'a> {
-    None,
-    Number(f64),
-    Text(&'a str),
-    Bytes(&'a [u8]),
-    /// A list, a tuple, or a dict's keys and values in turn.
-    Items(Vec<Id>),
-    /// A function or class, without its module.
-    Global(&'a str),
-    Call {
-        function: Id,
-        arguments: Id,
-        state: Option<Id>,
-    },
+/// Reads one pickle off the front of `input`.
+pub fn parse<'a>(input: &mut &'a [u8]) -> Result<Pickle<'a>> {
+    let mut machine = Machine { input, ..Default::default() };
+    loop {
+        match machine.take(1)?[0] {
+            b'.' => break,
+            opcode => machine.execute(opcode)?,
+        }
+        let held = machine.objects.len().max(machine.stack.len() + machine.marks.len() + machine.memo.len());
+        ensure!(held <= MAX_OBJECTS, "it holds more than the limit of {MAX_OBJECTS} objects");
+    }
+    *input = machine.input;
+    Ok(Pickle { root: machine.pop()?, objects: machine.objects })
 }
 
-pub struct Pickle<'a> {
-    objects: Vec<Object<'a>>,
-    root: Id,
-}
-
-impl<'a> Pickle<'a> {
-    pub fn parse(bytes: &'a [u8]) -> Result<Self> {
-        let mut machine = Machine { input: bytes, ..Default::default() };
-        loop {
-            match machine.take(1)?[0] {
-                b'.' => return Ok(Pickle { root: machine.pop()?, objects: machine.objects }),
-                opcode => machine.execute(opcode)?,
-            }
-        }
-    }
-
-    /// The numbers under `key` in the dict that the pickle holds.
-    pub fn array(&self, key: &str) -> Result<Array> {
-        let entries = self.items(self.root).context("it does not hold a dict")?;
-        let entry = entries.chunks_exact(2).find(|entry| self.text(entry[0]) == Some(key));
-        let value = entry.with_context(|| format!("it has no `{key}`"))?[1];
-        numpy::read(self, value).with_context(|| format!("`{key}` is not an array of numbers"))
-    }
-
-    fn items(&self, id: Id) -> Option<&[Id]> {
-        match &self.objects[id] {
-            Object::Items(items) => Some(items),
-            _ => None,
-        }
-    }
-
-    fn text(&self, id: Id) -> Option<&'a str> {
-        match self.objects[id] {
-            Object::Text(text) | Object::Global(text) => Some(text),
-            Object::Bytes(bytes) => str::from_utf8(bytes).ok(),
-            _ => None,
-        }
-    }
-}
-
-/// The stack machine of protocols 2 to 5, as Python's `pickletools` documents it.
 #[derive(Default)]
 struct Machine<'a> {
     input: &'a [u8],
@@ -129,7 +84,9 @@ impl<'a> Machine<'a> {
             b'C' | b'U' | b'B' | b'T' | 0x8e | 0x96 => {
                 Object::Bytes(self.counted(width(b"CUBT\x8e\x96", &[1, 1, 4, 4, 8, 8]))?)
             }
-            b')' | b']' | b'}' | 0x8f => Object::Items(Vec::new()),
+            b')' | b']' | 0x8f => Object::Items(Vec::new()),
+            b'}' => Object::Dict(Vec::new()),
+            b'Q' => Object::Persistent(self.pop()?),
             0x85..=0x87 => Object::Items(self.pop_many(usize::from(opcode - 0x84))?),
             b't' | 0x91 => Object::Items(self.pop_to_mark()?),
             b'c' => Object::Global(self.line().and_then(|_module| self.line())?),
@@ -170,8 +127,9 @@ impl<'a> Machine<'a> {
                 };
                 let top = self.top()?;
                 match &mut self.objects[top] {
-                    Object::Items(items) => items.extend(added),
+                    Object::Items(items) | Object::Dict(items) => items.extend(added),
                     // A subclass of dict or list, such as OrderedDict.
+                    other if b"su".contains(&opcode) => *other = Object::Dict(added),
                     other => *other = Object::Items(added),
                 }
             }
@@ -188,7 +146,7 @@ impl<'a> Machine<'a> {
 }
 
 /// A little-endian integer in two's complement.
-fn signed(bytes: &[u8]) -> f64 {
+pub fn signed(bytes: &[u8]) -> f64 {
     let Some((&top, rest)) = bytes.split_last() else { return 0.0 };
     rest.iter().rev().fold(f64::from(top as i8), |total, &byte| total * 256.0 + f64::from(byte))
 }

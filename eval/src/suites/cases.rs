@@ -12,22 +12,14 @@ use nwm_datasets::split::{Observation, Split};
 use nwm_models::denoiser::Move;
 use rand::RngExt;
 use rayon::prelude::*;
-use serde::Serialize;
+
+use super::sample::Label;
 
 /// One dataset's held-out split.
 pub struct TestSet {
     pub name: String,
     pub split: Split,
     pub scale: ActionScale,
-}
-
-/// Which prediction a case is.
-#[derive(Clone, Serialize)]
-pub struct Label {
-    pub dataset: String,
-    pub trajectory: String,
-    pub frame: usize,
-    pub offset: i64,
 }
 
 /// Frames are indices into [`Cases::frames`].
@@ -63,8 +55,9 @@ impl Cases {
                     paths.len() - 1
                 })
             };
+            let (dataset, name) = (set.name.clone(), trajectory.name.clone());
             let label =
-                Label { dataset: set.name.clone(), trajectory: trajectory.name.clone(), frame: at.frame, offset };
+                Label { dataset, id: index, trajectory: name, frame: at.frame, offset, series: None, seconds: None };
             Case { label, truth: intern(goal), context: split.context(at).map(intern).collect(), moves: [right, wrong] }
         };
         let cases = (0..count).map(&mut case).collect();
