@@ -84,6 +84,7 @@ def dreamsim():
         # Small embeddings make the norms' epsilon matter.
         weights = {key: it + 0.05 * torch.randn(it.shape) * (it.dim() == 1) for key, it in model.state_dict().items()}
         weights |= {key: 0.003 * it for key, it in weights.items() if "embed" in key or key == "cls_token"}
+        weights |= {key: 3 * it for key, it in weights.items() if "attn" in key}
         weights["proj"] = torch.randn(512, 768).T
         torch.save({"state_dict": weights}, f"models/{name}_vitb16_pretrain.pth.tar")
     ensemble = PerceptualModel(**dreamsim_args["model_config"]["ensemble"], device="cpu")
@@ -113,6 +114,9 @@ def paths():
 
 
 if __name__ == "__main__":
+    # lpips and torcheval are older than this PyTorch, which no longer has TorchScript or loads old files unasked.
+    os.environ["TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD"] = "1"
+    torch.jit.script = lambda function: function
     torch.manual_seed(0)
     with torch.no_grad(), contextlib.redirect_stdout(sys.stderr):
         result = globals()[sys.argv[1]]()

@@ -51,7 +51,7 @@ impl Sampler {
     pub fn rough(objective: Objective, method: Option<Method>, steps: Option<usize>) -> Result<Sampler> {
         match objective {
             Objective::Epsilon => Sampler::new(objective, method.or(Some(Method::Dpm)), steps.or(Some(5))),
-            Objective::Flow => Sampler::new(objective, method, steps.or(Some(1))),
+            Objective::Flow => Sampler::new(objective, method, steps.or(Some(4))),
         }
     }
 

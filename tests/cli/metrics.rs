@@ -24,14 +24,10 @@ fn lab_with_pairs(count: usize, [width, height]: [u32; 2]) -> Lab {
     lab
 }
 
-/// FID is held to a thousandth of itself.
 fn assert_agrees(lab: &Lab, metric: &str, expected: f64) {
     let found = number(&lab.json(&format!("compare a b --metrics {metric}"))[metric]);
     println!("{metric}: {found} against {expected}");
-    assert!(
-        expected > 0.02 && (found - expected).abs() < 1e-3 * expected.max(1.0),
-        "{metric}: {found} is not {expected}"
-    );
+    assert!((found / expected - 1.0).abs() < 1e-3, "{metric}: {found} is not {expected}");
 }
 
 #[test]
@@ -66,7 +62,8 @@ fn fid_matches_torcheval_from_torchvisions_file_and_from_the_hub() {
 #[test]
 #[cfg_attr(not(test_python), ignore = "needs NWM_TEST_PYTHON")]
 fn dreamsim_matches_its_package() {
-    let lab = lab_with_pairs(2, [128, 96]);
+    // At the networks' own size. The tests of `perceptual` cover the resizing, which the two share.
+    let lab = lab_with_pairs(2, [224, 224]);
     assert_agrees(&lab, "dreamsim", number(&lab.oracle("oracle_metrics.py dreamsim")));
 }
 

@@ -5,7 +5,7 @@ use nwm_datasets::synth::World;
 use crate::support::{CONFIG, Lab, assert_close, in_project, number, succeed};
 
 #[test]
-fn the_quick_start_beats_both_baselines_by_4_db() {
+fn the_quick_start_beats_its_baselines_in_prediction_rollouts_and_planning() {
     let lab = Lab::new();
     lab.link("quickstart.yaml", in_project("configs/quickstart.yaml"));
     let result = lab.json("train quickstart.yaml");
@@ -14,6 +14,15 @@ fn the_quick_start_beats_both_baselines_by_4_db() {
         assert!(psnr > number(&result["eval"]["baselines"][baseline]["psnr"]) + 4.0, "{result}");
     }
     assert!(image::open(result["pictures"].as_str().unwrap()).is_ok());
+
+    let rollouts = "--suite rollout --seconds 0.25,0.5,0.75,1,1.25,1.5,1.75,2 --samples 24 --metrics psnr";
+    let rollouts = lab.json(&format!("eval logs/quickstart {rollouts}"))["horizons"].take();
+    assert_eq!(rollouts.as_array().unwrap().len(), 2 + 8);
+    for horizon in rollouts.as_array().unwrap() {
+        assert!(number(&horizon["metrics"]["psnr"]) > number(&horizon["baselines"]["copy_last"]["psnr"]), "{horizon}");
+    }
+    let plans = lab.json("eval logs/quickstart --suite plan --samples 12");
+    assert!(number(&plans["metrics"]["ate"]) < number(&plans["baselines"]["prior_mean"]["ate"]) / 2.0, "{plans}");
 }
 
 #[test]
