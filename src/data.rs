@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use nwm_datasets::cache::{Gap, LatentCache, LatentFormat, Scrutiny};
+use image::RgbImage;
+use nwm_datasets::cache::{Gap, LatentCache, LatentFormat, Posterior, Scrutiny};
 use nwm_datasets::pose::ActionScale;
 use nwm_datasets::prior::MotionPrior;
 use nwm_datasets::split::Split;
@@ -39,8 +40,8 @@ pub fn open<'a>(
     let mut splits = Splits::new();
     for (name, dataset) in datasets {
         if let Some(folder) = which(dataset) {
-            let split =
-                generate(dataset).and_then(|()| Split::open(&dataset.data_folder, folder, config.horizon(dataset)));
+            let split = generate(dataset)
+                .and_then(|()| Split::open(&dataset.data_folder, folder, config.horizon(dataset), dataset.poses));
             splits.insert(name.clone(), split.with_context(|| format!("cannot use dataset {name}, whose folders are set by datasets.{name}.data_folder, .train and .test"))?);
         }
     }
@@ -89,7 +90,7 @@ pub fn test_data(config: &Config, names: &[String]) -> Result<Vec<TestData>> {
 
 /// Checkpoints keep these, so that a model plans where its training data is not.
 pub fn measure_priors(config: &mut Config, training: &Splits) {
-    for (name, dataset) in &mut config.datasets {
+    for (name, dataset) in config.datasets.iter_mut().filter(|(_, dataset)| dataset.poses) {
         dataset.motion_prior = dataset.motion_prior.or_else(|| MotionPrior::measure(&training.get(name)?.trajectories));
     }
 }
@@ -98,7 +99,7 @@ pub fn measure_priors(config: &mut Config, training: &Splits) {
 pub fn measure_spacings(config: &mut Config, splits: &Splits) -> Result<()> {
     for (name, split) in splits {
         let dataset = entry(config, name);
-        if dataset.metric_waypoint_spacing.is_none() {
+        if dataset.poses && dataset.metric_waypoint_spacing.is_none() {
             let training = open(config, [(name, dataset)], |dataset| dataset.train.as_deref())?;
             let spacing = training.get(name).unwrap_or(split).mean_spacing();
             ensure!(spacing > 1e-9, "the robot never moves in dataset {name}; set its metric_waypoint_spacing");
@@ -115,7 +116,8 @@ pub fn entry<'a>(config: &'a Config, name: &str) -> &'a Dataset {
 }
 
 fn scale(config: &Config, name: &str) -> ActionScale {
-    config.scale(entry(config, name).metric_waypoint_spacing.expect("spacings have been measured"))
+    let Dataset { poses, metric_waypoint_spacing, .. } = *entry(config, name);
+    config.scale(metric_waypoint_spacing.or((!poses).then_some(1.0)).expect("spacings have been measured"))
 }
 
 /// The training splits, with their places in the latent cache.
@@ -140,7 +142,7 @@ impl TrainingData {
     /// Encodes whatever the cache lacks, and returns how many frames that was. The ranks take turns by file.
     pub fn encode(
         &self,
-        tokenizer: &mut Tokenizer,
+        mut encoder: impl FnMut(&[RgbImage]) -> Result<Vec<Posterior>>,
         scrutiny: Scrutiny,
         ranks: &Ranks,
         say: impl Fn(&str),
@@ -148,7 +150,7 @@ impl TrainingData {
         let mut encoded = 0;
         for ((name, split), cache) in self.splits.iter().zip(&self.caches) {
             let mut fill = |gaps: &[Gap]| {
-                cache.fill(split, gaps, ranks.leads(), |images| tokenizer.encode(images).inspect(|_| pulse::beat()))
+                cache.fill(split, gaps, ranks.leads(), |images| encoder(images).inspect(|_| pulse::beat()))
             };
             let gaps = pulse::patiently(|| cache.gaps(split, scrutiny));
             let (own, others): (Vec<_>, Vec<_>) =
@@ -170,6 +172,8 @@ impl TrainingData {
             latents,
             scale: scale(config, &name),
             goals: config.datasets[&name].goals_per_obs,
+            weight: config.datasets[&name].weight,
+            has_poses: config.datasets[&name].poses,
         };
         TrainingSet { sources: self.splits.into_iter().zip(self.caches).map(source).collect(), seed: config.seed }
     }

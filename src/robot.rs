@@ -13,6 +13,7 @@ use crate::data;
 
 pub fn choose(config: &Config, Units { dataset, spacing }: &Units) -> Result<Robot> {
     let names = Vec::from_iter(config.trained_on().map(|(name, _)| name.as_str()));
+    ensure!(!names.is_empty() || spacing.is_some(), "the model was trained on no poses, so it knows no actions");
     let (name, names) = (dataset.as_deref().or((names.len() == 1).then(|| names[0])), names.join(", "));
     let known = |name| {
         config.dataset(name).with_context(|| format!("the model knows no dataset {name}; it was trained on {names}"))

@@ -27,7 +27,7 @@ fn train(engine: Engine) -> Result<Outcome> {
     let (mut rng, len) = (draws::stream(0, Purpose::Noise, 0), MODEL.latent_len());
     let mut normal = |len| draws::normal(&mut rng, len);
     let samples = vec![(0, [0.5, -1.0, 0.3, 0.1]), (1, [2.0, 0.1, -2.0, -0.2]), (0, [-0.3, 0.0, 1.0, 0.4])];
-    let conditions = Conditions { contexts: normal(2 * MODEL.context * len), samples };
+    let conditions = Conditions { contexts: normal(2 * MODEL.context * len), samples, ..Default::default() };
     let examples = [Noisiness::Level(3), Noisiness::Level(700), Noisiness::Time(0.4)];
     let examples = examples.map(|noisiness| Example::new(normal(len), normal(len), noisiness, 1.0 / 3.0));
     let batch = Batch::for_training(&MODEL, &conditions, &examples);

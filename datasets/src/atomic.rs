@@ -5,7 +5,7 @@ use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tempfile::Builder;
 
 /// What the names of unfinished files and folders start with.
@@ -45,6 +45,14 @@ pub fn write_folder(path: &Path, fill: impl FnOnce(&Path) -> Result<()>) -> Resu
         Ok(File::open(parent)?.sync_all()?)
     };
     write().with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// An empty folder may be replaced, unless it is the working directory.
+pub fn ensure_vacant(folder: &Path) -> Result<()> {
+    let empty = folder.file_name().is_some() && folder.read_dir().is_ok_and(|mut entries| entries.next().is_none());
+    let vacant = (empty && !folder.is_symlink()) || folder.symlink_metadata().is_err();
+    ensure!(vacant, "{} is already there; name a new folder", folder.display());
+    Ok(())
 }
 
 /// Makes a folder if it is missing, and proves that it takes a file.

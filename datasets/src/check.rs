@@ -7,7 +7,7 @@ use image::RgbImage;
 use rayon::prelude::*;
 use serde::Serialize;
 
-use crate::health::{self, Kinship};
+use crate::health::{self, Kinship, Named};
 use crate::plot::{BLUE, GREY, ORANGE, Plot, Point};
 use crate::pose::{ActionStats, Pose};
 use crate::split::{Horizon, NAMES_FILE, read_names};
@@ -73,14 +73,20 @@ impl Census {
             }
         }
         if subject.has_poses {
-            self.compare(splits.each_ref().map(|all| all.iter().map(|(name, poses)| (name.as_str(), poses.as_slice())).collect()), subject);
+            self.compare(
+                splits
+                    .each_ref()
+                    .map(|all| all.iter().map(|(name, poses)| (name.as_str(), poses.as_slice())).collect()),
+                subject,
+            );
         }
         Ok(())
     }
 
     /// Returns those whose poses can be read.
     fn add_all(&mut self, names: Vec<String>, listed_in: &Path, subject: &Subject) -> Vec<(String, Vec<Pose>)> {
-        let (bar, before) = (progress::bar("Checking trajectories", names.len()), (self.observations, self.problems.len()));
+        let (bar, before) =
+            (progress::bar("Checking trajectories", names.len()), (self.observations, self.problems.len()));
         let examined = names.par_iter().map(|name| examine(&subject.data_folder.join(name), subject.has_poses));
         let (examined, mut readable): (Vec<_>, _) = (examined.inspect(|_| bar.inc(1)).collect(), Vec::new());
         for (name, (poses, problems)) in names.iter().zip(examined) {
@@ -94,31 +100,42 @@ impl Census {
         }
         if before == (self.observations, self.problems.len()) {
             let message = "no trajectory here is long enough; lower len_traj_pred or context_size";
-            self.problems.push(problem(listed_in.into(), if names.is_empty() { "there is no trajectory here" } else { message }));
+            self.problems.push(problem(
+                listed_in.into(),
+                if names.is_empty() { "there is no trajectory here" } else { message },
+            ));
         }
         readable
     }
 
     /// What shows only across trajectories.
-    fn compare(&mut self, [train, test]: [Vec<(&str, &[Pose])>; 2], subject: &Subject) {
-        for (kinship, [tested, trained]) in health::kin(&train, &test) {
+    fn compare(&mut self, [train, test]: [Vec<Named>; 2], subject: &Subject) {
+        for (kinship, [tested, trained]) in health::kin(subject.data_folder, &train, &test) {
             let (list, relation) = match kinship {
                 Kinship::Same => (&mut self.problems, "is the same as"),
                 Kinship::SameRecording => (&mut self.warnings, "seems to be a piece of the same recording as"),
             };
-            let message = format!("it is in the test split and {relation} {trained} of the train split, which flatters the scores");
+            let message = format!(
+                "it is in the test split and {relation} {trained} of the train split, which flatters the scores"
+            );
             list.push(problem(subject.data_folder.join(tested), message));
         }
         let measured = mean_spacing(train.iter().chain(&test).map(|it| it.1));
         if let Some(spacing) = subject.spacing.filter(|it| (it / measured).max(measured / it) > SPACING_TOLERANCE) {
-            let message = format!("frames are {measured:.3} m apart, and metric_waypoint_spacing is {spacing}; correct it, or the poses' units");
+            let message = format!(
+                "frames are {measured:.3} m apart, and metric_waypoint_spacing is {spacing}; correct it, or the poses' units"
+            );
             self.problems.push(problem(subject.data_folder.into(), message));
         }
         for (held_out, split) in [(false, train), (true, test)] {
-            let (spacing, offsets) = (subject.spacing.unwrap_or(measured).max(1e-9), Vec::from_iter(subject.horizon.offsets.clone().take(1 << 16)));
+            let (spacing, offsets) = (
+                subject.spacing.unwrap_or(measured).max(1e-9),
+                Vec::from_iter(subject.horizon.offsets.clone().take(1 << 16)),
+            );
             let seen = |from: Pose, to: Pose| [from.motion_to(to).forward, from.motion_to(to).left];
             let paths = split.iter().step_by(split.len().div_ceil(PATHS_DRAWN).max(1));
-            self.paths.extend(paths.map(|(_, poses)| (held_out, poses.iter().map(|&pose| seen(poses[0], pose)).collect())));
+            self.paths
+                .extend(paths.map(|(_, poses)| (held_out, poses.iter().map(|&pose| seen(poses[0], pose)).collect())));
             let starts = split.iter().flat_map(|(_, poses)| (0..poses.len()).map(move |frame| (*poses, frame)));
             let stride = starts.clone().count().div_ceil(ACTIONS_DRAWN).max(1);
             let goals = starts.step_by(stride).zip(0..).filter_map(|((poses, frame), draw)| {
@@ -132,14 +149,17 @@ impl Census {
     /// The paths from their starts, beside the actions and the box that `stats` maps to [−1, 1]. Training is blue and
     /// testing orange. Also each half's grid: in metres, and in spacings.
     pub fn picture(&self, ActionStats { min, max }: ActionStats) -> (RgbImage, [f64; 2]) {
-        let (colour, corners) = (|held_out| if held_out { ORANGE } else { BLUE }, [min, [min[0], max[1]], max, [max[0], min[1]], min]);
+        let (colour, corners) =
+            (|held_out| if held_out { ORANGE } else { BLUE }, [min, [min[0], max[1]], max, [max[0], min[1]], min]);
         let mut paths = Plot::around(self.paths.iter().flat_map(|path| path.1.clone()), PLOT_SIDE);
         self.paths.iter().for_each(|(held_out, path)| paths.path(path.clone(), colour(*held_out), 1));
         let mut actions = Plot::around(self.actions.iter().map(|action| action.1).chain(corners), PLOT_SIDE);
         actions.path(corners, GREY, 3);
         self.actions.iter().for_each(|&(held_out, action)| actions.dot(action, colour(held_out), 3));
         let mut picture = RgbImage::new(2 * PLOT_SIDE + 2, PLOT_SIDE);
-        [(&paths, 0), (&actions, PLOT_SIDE + 2)].into_iter().for_each(|(plot, x)| image::imageops::replace(&mut picture, &plot.image, x.into(), 0));
+        [(&paths, 0), (&actions, PLOT_SIDE + 2)]
+            .into_iter()
+            .for_each(|(plot, x)| image::imageops::replace(&mut picture, &plot.image, x.into(), 0));
         (picture, [paths.grid, actions.grid])
     }
 }
@@ -155,15 +175,27 @@ fn examine(folder: &Path, has_poses: bool) -> (Option<Vec<Pose>>, Vec<Problem>) 
     let count = poses.as_ref().map_or(frames.count, Vec::len);
     let unreadable = (0..count).into_par_iter().map(|frame| frames.path(folder, frame)).filter_map(|path| {
         let error = frame::read(&path).err()?;
-        Some(if path.symlink_metadata().is_ok() { problem(path, error.root_cause()) } else { problem(path, "the frame is missing") })
+        Some(if path.symlink_metadata().is_ok() {
+            problem(path, error.root_cause())
+        } else {
+            problem(path, "the frame is missing")
+        })
     });
     let mut problems: Vec<_> = unreadable.collect();
-    problems.extend(frames.unnumbered.iter().map(|name| problem(folder.join(name), "its name is not a frame's number, so it is never used")));
+    problems.extend(
+        frames
+            .unnumbered
+            .iter()
+            .map(|name| problem(folder.join(name), "its name is not a frame's number, so it is never used")),
+    );
     let faults = match &poses {
         Err(error) => vec![error.root_cause().to_string()],
         Ok(poses) => {
-            let surplus = (frames.count > count).then(|| format!("it has {count} poses, and the frames go up to {}", frames.count - 1));
-            let jump = |frame: usize| format!("the position jumps {:.2} m to frame {frame}", poses[frame - 1].distance(poses[frame]));
+            let surplus = (frames.count > count)
+                .then(|| format!("it has {count} poses, and the frames go up to {}", frames.count - 1));
+            let jump = |frame: usize| {
+                format!("the position jumps {:.2} m to frame {frame}", poses[frame - 1].distance(poses[frame]))
+            };
             let heading = health::heading_fault(poses).map(|fault| fault.to_string());
             surplus.into_iter().chain(health::jumps(poses).into_iter().map(jump)).chain(heading).collect()
         }

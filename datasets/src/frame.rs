@@ -7,44 +7,82 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 pub use fast_image_resize::FilterType;
 use fast_image_resize::{ResizeAlg, ResizeOptions, Resizer};
+use image::metadata::Orientation;
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, RgbImage, imageops};
 
 const MAX_SIDE: u32 = 16_384;
+const MAX_PIXELS: u32 = 1 << 26;
+const MAX_FILE_BYTES: u64 = 256 << 20;
 
-/// The image as it is meant to be seen: upright, in 8-bit RGB.
-pub fn read(path: &Path) -> Result<RgbImage> {
-    decode(path).with_context(|| format!("cannot read the image {}", path.display()))
+pub struct Decoded {
+    /// As it is meant to be seen: upright, in 8-bit RGB.
+    pub image: RgbImage,
+    /// The file, if it is a JPEG that needs nothing done to be that.
+    pub plain_jpeg: Option<Vec<u8>>,
 }
 
-fn decode(path: &Path) -> Result<RgbImage> {
-    let bytes = fs::read(path)?;
-    let format = image::guess_format(&bytes).context("it is neither a JPEG nor a PNG")?;
-    ensure!(format != ImageFormat::Jpeg || is_whole_jpeg(&bytes), "the file is cut short");
-    let mut decoder = ImageReader::with_format(Cursor::new(bytes), format).into_decoder()?;
+pub fn read(path: &Path) -> Result<RgbImage> {
+    Ok(open(path)?.image)
+}
+
+pub fn open(path: &Path) -> Result<Decoded> {
+    let open = || {
+        ensure!(
+            fs::metadata(path)?.len() <= MAX_FILE_BYTES,
+            "it is larger than the limit of {} MiB",
+            MAX_FILE_BYTES >> 20
+        );
+        decode(fs::read(path)?)
+    };
+    open().with_context(|| format!("cannot read the image {}", path.display()))
+}
+
+pub fn check_size(width: u32, height: u32) -> Result<()> {
+    ensure!(
+        width.max(height) <= MAX_SIDE && (1..=MAX_PIXELS).contains(&(width * height)),
+        "it is {width} × {height}, and the limits are {MAX_SIDE} pixels a side and {} megapixels",
+        MAX_PIXELS >> 20
+    );
+    Ok(())
+}
+
+pub fn decode(bytes: Vec<u8>) -> Result<Decoded> {
+    let format =
+        image::guess_format(&bytes).ok().filter(|format| matches!(format, ImageFormat::Jpeg | ImageFormat::Png));
+    let format = format.context("it is neither a JPEG nor a PNG")?;
+    let mut decoder = ImageReader::with_format(Cursor::new(&bytes), format).into_decoder()?;
     let ((width, height), orientation) = (decoder.dimensions(), decoder.orientation()?);
-    ensure!(width.max(height) <= MAX_SIDE, "it is {width} × {height}, and the limit is {MAX_SIDE} pixels a side");
+    check_size(width, height)?;
+    let is_jpeg = format == ImageFormat::Jpeg;
+    let channels = is_jpeg.then(|| whole_jpeg_channels(&bytes).context("the file is cut short")).transpose()?;
     let mut image = DynamicImage::from_decoder(decoder)?;
     image.apply_orientation(orientation);
-    Ok(image.into_rgb8())
+    let plain = channels == Some(3) && orientation == Orientation::NoTransforms;
+    Ok(Decoded { image: image.into_rgb8(), plain_jpeg: plain.then_some(bytes) })
 }
 
-/// Whether the first scan is followed by an end marker. The decoder would fill a truncated picture with grey.
-fn is_whole_jpeg(bytes: &[u8]) -> bool {
-    let mut rest = &bytes[2..];
+/// None unless the first scan is followed by an end marker. The decoder would fill a truncated picture with grey.
+fn whole_jpeg_channels(bytes: &[u8]) -> Option<u8> {
+    let (mut rest, mut channels) = (&bytes[2..], None);
     loop {
+        if let [0xff, 0xc0..=0xc2, _, _, _, _, _, _, _, count, ..] = rest {
+            channels = Some(*count);
+        }
         rest = match rest {
-            [0xff, 0xda, scan @ ..] => return scan.windows(2).rev().any(|marker| marker == [0xff, 0xd9]),
-            [0xff, 0xc0..=0xfe, high, low, ..] => {
-                rest.get(2 + usize::from(u16::from_be_bytes([*high, *low]))..).unwrap_or_default()
-            }
+            [0xff, 0xda, scan @ ..] => return channels.filter(|_| scan.windows(2).rev().any(|it| it == [0xff, 0xd9])),
+            [0xff, 0xc0..=0xfe, high, low, ..] => rest.get(2 + usize::from(u16::from_be_bytes([*high, *low]))..)?,
             [_, after @ ..] => after,
-            [] => return false,
+            [] => return None,
         };
     }
 }
 
 pub fn resize(image: &RgbImage, size: usize, filter: FilterType) -> RgbImage {
-    let mut resized = RgbImage::new(size as u32, size as u32);
+    resize_to(image, [size as u32; 2], filter)
+}
+
+pub fn resize_to(image: &RgbImage, [width, height]: [u32; 2], filter: FilterType) -> RgbImage {
+    let mut resized = RgbImage::new(width, height);
     let options = ResizeOptions::new().resize_alg(ResizeAlg::Convolution(filter));
     Resizer::new().resize(image, &mut resized, &options).expect("both images are RGB");
     resized
@@ -103,6 +141,16 @@ pub fn quantized(values: &[f32], size: usize, round: fn(f32) -> f32) -> Vec<RgbI
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn damage_gives_an_error_or_a_picture() {
+        let mut whole = Cursor::new(Vec::new());
+        RgbImage::new(3, 2).write_to(&mut whole, ImageFormat::Jpeg).unwrap();
+        assert!(decode(whole.get_ref().clone()).unwrap().plain_jpeg.is_some());
+        assert!(
+            crate::fuzz::mutations(whole.get_ref(), 3000).flat_map(decode).all(|decoded| !decoded.image.is_empty())
+        );
+    }
 
     #[test]
     fn only_pictures_between_square_and_four_thirds_get_bars() {

@@ -36,7 +36,7 @@ pub struct Wanted {
 
 /// The trajectories that a split names.
 pub fn trajectories(data_folder: &Path, split_folder: &Path) -> Result<Vec<Trajectory>> {
-    Trajectory::open_all(data_folder, &read_names(split_folder)?)
+    Trajectory::open_all(data_folder, &read_names(split_folder)?, true)
 }
 
 impl Index {
@@ -47,7 +47,7 @@ impl Index {
             let records = records.context("it is not a list of (trajectory, frame, min offset, max offset)")?;
             let names = Vec::from_iter(BTreeSet::from_iter(records.iter().map(|record| record.0.clone())));
             let places: HashMap<_, _> = names.iter().zip(0..).collect();
-            let trajectories = Trajectory::open_all(data_folder, &names)?;
+            let trajectories = Trajectory::open_all(data_folder, &names, true)?;
             let entry = |(id, (name, numbers)): (usize, &(String, Vec<i64>))| {
                 let (trajectory, frame, offsets) = (places[name], numbers[0], [numbers[1], numbers[2]]);
                 let (last, frames) = (frame.saturating_add(offsets[1].max(0)), trajectories[trajectory].poses.len());

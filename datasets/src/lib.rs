@@ -6,7 +6,12 @@ pub mod check;
 pub mod checksum;
 pub mod draws;
 pub mod frame;
+#[cfg(test)]
+mod fuzz;
+pub mod health;
+pub mod import;
 pub mod index;
+pub mod listing;
 pub mod plot;
 pub mod pose;
 pub mod prefetch;

@@ -26,6 +26,13 @@ pub struct Motion {
 }
 
 impl Pose {
+    /// Where nothing is known.
+    pub const LOST: Pose = Pose { x: f64::NAN, y: f64::NAN, yaw: f64::NAN };
+
+    pub fn is_finite(self) -> bool {
+        (self.x + self.y + self.yaw).is_finite()
+    }
+
     pub fn motion_to(self, goal: Pose) -> Motion {
         let (dx, dy, (sin, cos)) = (goal.x - self.x, goal.y - self.y, self.yaw.sin_cos());
         Motion { forward: cos * dx + sin * dy, left: cos * dy - sin * dx, turn: wrap(goal.yaw - self.yaw) }

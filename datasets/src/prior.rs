@@ -93,7 +93,12 @@ mod tests {
         let drive = |index| {
             let wander = prior.wander(500, &mut stream(1, Purpose::Candidates, index));
             let motions = wander.into_iter().map(|off| Motion::from_array(from_fn(|i| prior.mean[i] + off[i])));
-            Trajectory { name: String::new(), folder: Default::default(), poses: follow(&Vec::from_iter(motions)) }
+            Trajectory {
+                name: String::new(),
+                folder: Default::default(),
+                frames: Default::default(),
+                poses: follow(&Vec::from_iter(motions)),
+            }
         };
         let found = MotionPrior::measure(&Vec::from_iter((0..200).map(drive))).unwrap();
         let [found, prior] =

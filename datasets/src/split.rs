@@ -1,6 +1,5 @@
 //! The trajectories that a split names, and the observations that they offer.
 
-use std::fs;
 use std::ops::{Range, RangeInclusive};
 use std::path::Path;
 
@@ -8,14 +7,33 @@ use anyhow::{Context, Result, ensure};
 
 use crate::pose::Motion;
 use crate::trajectory::{self, Trajectory};
+use crate::{atomic, listing};
 
 pub const NAMES_FILE: &str = "traj_names.txt";
 
+/// Within a dataset that this program writes.
+pub const FRAMES: &str = "frames";
+pub const TRAIN: &str = "splits/train";
+pub const TEST: &str = "splits/test";
+
+/// How many of so many recordings go to the test split.
+pub fn held_out(recordings: usize) -> usize {
+    recordings.div_ceil(10)
+}
+
+/// A split with no name is not written.
+pub fn write_lists(dataset: &Path, train: &[String], test: &[String]) -> Result<()> {
+    let mut splits = [(TRAIN, train), (TEST, test)].into_iter().filter(|(_, names)| !names.is_empty());
+    splits.try_for_each(|(split, names)| {
+        atomic::write_file(&dataset.join(split).join(NAMES_FILE), (names.join("\n") + "\n").as_bytes())
+    })
+}
+
 pub fn read_names(split_folder: &Path) -> Result<Vec<String>> {
     let path = split_folder.join(NAMES_FILE);
-    let text = fs::read_to_string(&path)
+    let text = listing::read_text(&path)
         .with_context(|| format!("cannot read {}, the list of a split's trajectories", path.display()))?;
-    let lines = text.trim_start_matches('\u{feff}').split(['\n', '\r']).map(str::trim);
+    let lines = text.split(['\n', '\r']).map(str::trim);
     Ok(lines.filter(|name| !name.is_empty()).map(String::from).collect())
 }
 
@@ -60,9 +78,9 @@ pub struct Observation {
 }
 
 impl Split {
-    pub fn open(data_folder: &Path, split_folder: &Path, horizon: Horizon) -> Result<Self> {
+    pub fn open(data_folder: &Path, split_folder: &Path, horizon: Horizon, has_poses: bool) -> Result<Self> {
         let names = read_names(split_folder)?;
-        let mut trajectories = Trajectory::open_all(data_folder, &names)?;
+        let mut trajectories = Trajectory::open_all(data_folder, &names, has_poses)?;
         let longest = trajectories.iter().map(|trajectory| trajectory.poses.len()).max();
         let longest =
             longest.with_context(|| format!("{} names no trajectory", split_folder.join(NAMES_FILE).display()))?;
@@ -112,10 +130,8 @@ impl Split {
         (goal, poses[at.frame].motion_to(poses[goal]))
     }
 
-    /// The mean distance between neighbouring frames, in metres.
     pub fn mean_spacing(&self) -> f64 {
-        let steps = || self.trajectories.iter().flat_map(|trajectory| trajectory.poses.windows(2));
-        steps().map(|step| step[0].distance(step[1])).sum::<f64>() / steps().count() as f64
+        trajectory::mean_spacing(self.trajectories.iter().map(|trajectory| trajectory.poses.as_slice()))
     }
 
     pub fn fingerprint(&self) -> String {

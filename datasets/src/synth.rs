@@ -14,20 +14,13 @@ use serde::{Deserialize, Serialize};
 use crate::atomic;
 use crate::draws::{self, Purpose};
 use crate::pose::{Pose, wrap};
-use crate::split::NAMES_FILE;
+use crate::split::{self, FRAMES};
 use crate::trajectory::{POSES_FILE, encode_poses, frame_path};
-
-/// Within the world's folder.
-pub const FRAMES: &str = "frames";
-pub const TRAIN: &str = "splits/train";
-pub const TEST: &str = "splits/test";
 
 /// Metres from the centre to each wall, and from the camera to the floor and the ceiling.
 const HALF_ROOM: f64 = 4.0;
 const HALF_HEIGHT: f64 = 1.2;
 const PANELS_PER_WALL: f64 = 3.0;
-/// One trajectory in this many is held out.
-const TEST_SHARE: usize = 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -53,11 +46,9 @@ impl World {
         ensure!((1..=100_000).contains(&self.frames), "a world's trajectories need 1 to 100,000 frames");
         ensure!((4..=4096).contains(&self.width), "a world's frames need a width of 4 to 4,096");
         let names: Vec<String> = (0..self.trajectories).map(|index| format!("walk_{index:05}")).collect();
-        let (train, test) = names.split_at(names.len() - names.len().div_ceil(TEST_SHARE));
+        let (train, test) = names.split_at(names.len() - split::held_out(names.len()));
         atomic::write_folder(folder, |folder| {
-            for (split, names) in [(TRAIN, train), (TEST, test)] {
-                atomic::write_file(&folder.join(split).join(NAMES_FILE), (names.join("\n") + "\n").as_bytes())?;
-            }
+            split::write_lists(folder, train, test)?;
             let record = |(index, name)| self.record(index, &folder.join(FRAMES).join(name));
             names.par_iter().enumerate().try_for_each(record)
         })

@@ -14,6 +14,17 @@ pub struct Source {
     pub latents: LatentCache,
     pub scale: ActionScale,
     pub goals: usize,
+    /// How often an epoch visits each observation.
+    pub weight: f64,
+    /// Without poses, a goal has only its time.
+    pub has_poses: bool,
+}
+
+impl Source {
+    /// In one epoch.
+    pub fn visits(&self) -> usize {
+        ((self.weight * self.split.observations() as f64).round() as usize).max(1)
+    }
 }
 
 pub struct Goal {
@@ -27,6 +38,7 @@ pub struct Drawn {
     /// The context's latents, oldest first.
     pub context: Vec<f32>,
     pub goals: Vec<Goal>,
+    pub has_actions: bool,
 }
 
 pub struct TrainingSet {
@@ -37,15 +49,21 @@ pub struct TrainingSet {
 impl TrainingSet {
     /// In one epoch.
     pub fn observations(&self) -> usize {
-        self.sources.iter().map(|source| source.split.observations()).sum()
+        self.sources.iter().map(Source::visits).sum()
     }
 
     fn locate(&self, position: u64) -> (&Source, usize) {
-        let mut index = draws::shuffled(self.seed, self.observations(), position);
+        let total = self.observations();
+        let (mut index, epoch) = (draws::shuffled(self.seed, total, position), position / total as u64);
         for source in &self.sources {
-            match index.checked_sub(source.split.observations()) {
+            let (visits, observations) = (source.visits(), source.split.observations());
+            match index.checked_sub(visits) {
                 Some(beyond) => index = beyond,
-                None => return (source, index),
+                None if visits == observations => return (source, index),
+                // Its visits pass through its observations at their own pace, so that all are seen equally often.
+                None => {
+                    return (source, draws::shuffled(!self.seed, observations, epoch * visits as u64 + index as u64));
+                }
             }
         }
         unreachable!("the index is below the total")
@@ -57,9 +75,9 @@ impl TrainingSet {
 
     /// The observation that a run sees after `position` others.
     pub fn draw(&self, position: u64) -> Result<Drawn> {
-        let (Source { split, latents, scale, goals }, index) = self.locate(position);
+        let (Source { split, latents, scale, goals, has_poses, .. }, index) = self.locate(position);
         let (at, mut rng) = (split.observation(index), draws::stream(self.seed, Purpose::Observation, position));
-        let mut drawn = Drawn { context: Vec::new(), goals: Vec::new() };
+        let mut drawn = Drawn { context: Vec::new(), goals: Vec::new(), has_actions: *has_poses };
         for frame in split.context(at) {
             drawn.context.extend(latents.read(at.trajectory, frame)?.draw(&mut rng));
         }
@@ -70,5 +88,38 @@ impl TrainingSet {
             drawn.goals.push(Goal { latent, action: scale.to_model(motion, offset) });
         }
         Ok(drawn)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashMap;
+
+    use super::*;
+    use crate::cache::LatentFormat;
+    use crate::split::{FRAMES, Horizon, TRAIN};
+    use crate::synth::World;
+
+    #[test]
+    fn a_weight_is_how_often_an_epoch_visits_each_observation() {
+        let folder = tempfile::tempdir().unwrap();
+        let world = folder.path().join("world");
+        World { trajectories: 3, frames: 10, width: 4, seed: 0 }.write(&world).unwrap();
+        let source = |(weight, goals)| {
+            let horizon = Horizon { context: 1, ahead: 0, offsets: 0..=0 };
+            let split = Split::open(&world.join(FRAMES), &world.join(TRAIN), horizon, true).unwrap();
+            let format = LatentFormat { identity: String::new(), image_size: 1, latent_len: 1, has_variance: false };
+            let (latents, scale) = (
+                LatentCache::open(&world, &format, &split).unwrap(),
+                ActionScale { spacing: 1.0, stats: Default::default() },
+            );
+            Source { split, latents, scale, goals, weight, has_poses: true }
+        };
+        let set = TrainingSet { sources: [(0.25, 1), (1.0, 4), (2.5, 10)].map(source).into(), seed: 3 };
+        let mut visits = HashMap::<_, usize>::new();
+        for (source, index) in (0..4 * set.observations() as u64).map(|position| set.locate(position)) {
+            *visits.entry((source.goals, index)).or_default() += 1;
+        }
+        assert!(visits.len() == 60 && visits.iter().all(|((expected, _), count)| count == expected), "{visits:?}");
     }
 }

@@ -1,50 +1,109 @@
 //! One recording: a folder of `0.jpg`, `1.jpg`, … and the poses of those frames in `traj_data.pkl`.
 
+use std::collections::HashMap;
+use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use nwm_pickle::{Array, Pickle};
 use rayon::prelude::*;
-use xxhash_rust::xxh3::Xxh3;
 
 use crate::pose::Pose;
+use crate::{checksum, listing};
 
 pub const POSES_FILE: &str = "traj_data.pkl";
+/// A larger number in a name is a time, or a date.
+const MAX_FRAMES: usize = 2_000_000;
 
 pub struct Trajectory {
     pub name: String,
     pub folder: PathBuf,
+    /// All zero in footage that has none.
     pub poses: Vec<Pose>,
+    pub frames: Frames,
+}
+
+/// The images in a trajectory's folder.
+#[derive(Default)]
+pub struct Frames {
+    /// One more than the highest number.
+    pub count: usize,
+    /// Those that are not called as [`frame_path`] has it, such as `7.JPG` or `007.png`.
+    other_names: HashMap<usize, Box<OsStr>>,
+    pub unnumbered: Vec<OsString>,
+}
+
+impl Frames {
+    pub fn list(folder: &Path) -> Result<Self> {
+        let (mut frames, mut numbered) = (Frames::default(), Vec::new());
+        for path in listing::visible(folder)?.iter().filter(|path| listing::is_image(path)) {
+            let name = path.file_name().unwrap_or_default();
+            match listing::stem(path).parse().ok().filter(|&number| number < MAX_FRAMES) {
+                Some(number) => numbered.push((number, name != frame_path("".as_ref(), number), name.to_owned())),
+                None => frames.unnumbered.push(name.into()),
+            }
+        }
+        frames.unnumbered.sort();
+        numbered.sort();
+        for rivals in numbered.chunk_by(|a, b| a.0 == b.0) {
+            frames.count = rivals[0].0 + 1;
+            match rivals {
+                [(number, true, name)] => drop(frames.other_names.insert(*number, name.as_os_str().into())),
+                [(number, true, first), (.., second), ..] => {
+                    bail!("{first:?} and {second:?} are both frame {number}; keep one")
+                }
+                _ => {}
+            }
+        }
+        Ok(frames)
+    }
+
+    pub fn path(&self, folder: &Path, frame: usize) -> PathBuf {
+        self.other_names.get(&frame).map_or_else(|| frame_path(folder, frame), |name| folder.join(&**name))
+    }
 }
 
 impl Trajectory {
-    fn open(data_folder: &Path, name: &str) -> Result<Self> {
-        let folder = data_folder.join(name);
+    fn open(data_folder: &Path, name: &str, has_poses: bool) -> Result<Self> {
+        let (folder, advice) = (data_folder.join(name), || format!("restore it, or take {name} out of the split"));
+        let frames =
+            Frames::list(&folder).with_context(|| format!("cannot use {} ({})", folder.display(), advice()))?;
         let path = folder.join(POSES_FILE);
-        let poses = read_poses(&path)
-            .with_context(|| format!("cannot use {} (restore it, or take {name} out of the split)", path.display()))?;
-        Ok(Self { name: name.into(), folder, poses })
+        let poses = if has_poses { read_poses(&path) } else { Ok(vec![Pose::default(); frames.count]) };
+        let poses = poses.with_context(|| {
+            let footage = if path.exists() { "" } else { "; footage needs `poses: false`" };
+            format!("cannot use {} ({}{footage})", path.display(), advice())
+        })?;
+        Ok(Self { name: name.into(), folder, poses, frames })
     }
 
-    pub fn open_all(data_folder: &Path, names: &[String]) -> Result<Vec<Self>> {
+    pub fn open_all(data_folder: &Path, names: &[String], has_poses: bool) -> Result<Vec<Self>> {
         ensure!(data_folder.is_dir(), "data_folder {} is not a folder", data_folder.display());
-        let opened: Vec<_> = names.par_iter().map(|name| Trajectory::open(data_folder, name)).collect();
+        let opened: Vec<_> = names.par_iter().map(|name| Trajectory::open(data_folder, name, has_poses)).collect();
         opened.into_iter().collect()
     }
 
     pub fn frame_path(&self, frame: usize) -> PathBuf {
-        frame_path(&self.folder, frame)
+        self.frames.path(&self.folder, frame)
     }
 }
 
 /// Of the names and poses. It stays the same when the dataset is moved.
 pub fn fingerprint(trajectories: &[Trajectory]) -> String {
-    let mut hash = Xxh3::new();
-    for Trajectory { name, poses, .. } in trajectories {
-        hash.update(name.as_bytes());
-        poses.iter().for_each(|pose| hash.update(bytemuck::bytes_of(&[pose.x, pose.y, pose.yaw])));
-    }
-    format!("{:016x}", hash.digest())
+    let each = trajectories.iter().map(|it| format!("{}{}", it.name, fingerprint_of(&it.poses)));
+    checksum::of_bytes(String::from_iter(each).as_bytes())
+}
+
+pub fn fingerprint_of(poses: &[Pose]) -> String {
+    checksum::of_bytes(bytemuck::cast_slice(&Vec::from_iter(poses.iter().map(|&pose| <[f64; 3]>::from(pose)))))
+}
+
+/// The mean distance between neighbouring frames, in metres.
+pub fn mean_spacing<'a>(trajectories: impl Iterator<Item = &'a [Pose]>) -> f64 {
+    let steps = trajectories.flat_map(|poses| poses.windows(2));
+    let (total, count) =
+        steps.fold((0.0, 0.0), |(total, count), step| (total + step[0].distance(step[1]), count + 1.0));
+    total / count
 }
 
 pub fn frame_path(folder: &Path, frame: usize) -> PathBuf {
@@ -66,7 +125,7 @@ fn decode_poses(bytes: &[u8]) -> Result<Vec<Pose>> {
     }
     let poses = position.values.chunks_exact(2).zip(yaw.values).map(|(at, yaw)| Pose { x: at[0], y: at[1], yaw });
     let poses: Vec<Pose> = poses.collect();
-    if let Some(frame) = poses.iter().position(|pose| !(pose.x + pose.y + pose.yaw).is_finite()) {
+    if let Some(frame) = poses.iter().position(|pose| !pose.is_finite()) {
         bail!("the pose of frame {frame} is not finite");
     }
     Ok(poses)
@@ -80,10 +139,8 @@ pub fn encode_poses(poses: &[Pose]) -> Vec<u8> {
 
 #[cfg(test)]
 mod tests {
-    use rand::RngExt;
-
     use super::*;
-    use crate::draws::{Purpose, stream};
+    use crate::fuzz::mutations;
 
     fn poses(count: usize) -> Vec<Pose> {
         (0..count).map(|i| Pose { x: i as f64, y: -0.5 * i as f64, yaw: 0.1 * i as f64 }).collect()
@@ -98,13 +155,16 @@ mod tests {
 
     #[test]
     fn damage_gives_an_error_or_finite_poses() {
-        let (whole, mut rng) = (encode_poses(&poses(3)), stream(0, Purpose::World, 0));
+        let whole = encode_poses(&poses(3));
         assert!((0..whole.len()).all(|len| decode_poses(&whole[..len]).is_err()));
-        for _ in 0..50_000 {
-            let mut bytes = whole.clone();
-            (0..rng.random_range(1..4)).for_each(|_| bytes[rng.random_range(0..whole.len())] = rng.random());
-            assert!(decode_poses(&bytes).unwrap_or_default().iter().all(|pose| pose.x.is_finite()));
-        }
+        assert!(mutations(&whole, 50_000).flat_map(|bytes| decode_poses(&bytes)).flatten().all(Pose::is_finite));
+    }
+
+    #[test]
+    fn deep_nesting_and_floods_of_objects_are_refused() {
+        let deep = [&b"\x80\x02}X\x08\x00\x00\x00position)"[..], &[0x85; 100_000], b"s."].concat();
+        assert_eq!(decode_poses(&deep).unwrap_err().to_string(), "`position` is not an array of numbers");
+        assert!(decode_poses(&vec![b'N'; 9 << 20]).unwrap_err().to_string().contains("limit"));
     }
 
     #[test]

@@ -82,8 +82,8 @@ impl Cdit {
 
     /// Returns `[samples·tokens, patch²·2·channels]`: for each pixel, the estimate and then its variance logits.
     ///
-    /// Its inputs are the noisy and the context patches, each sample's observation, and the features of its noise
-    /// level, time offset and three action components.
+    /// Its inputs are the noisy and the context patches, each sample's observation, the features of its noise level,
+    /// time offset and three action components, and a row of ones if it has an action or of zeros if not.
     pub fn forward(&self, g: &mut Recorder, BatchShape { observations, samples }: BatchShape) -> Value {
         let Architecture { depth, width, patch, .. } = self.architecture;
         let (tokens, patch_len) = (self.tokens(), patch * patch * self.channels);
@@ -91,6 +91,7 @@ impl Cdit {
         let context = g.input(observations * self.context * tokens, patch_len);
         let observation = g.input(samples, 1);
         let [level, time, forward, left, turn] = g.input(samples, 5 * SCALAR_FEATURES).chunks();
+        let has_action = g.input(samples, width);
 
         let positions = g.table("pos_embed", &[self.context + 1, tokens, width]).split_rows(self.context * tokens);
         let [weight, bias] = weight_and_bias(g, "x_embedder.proj", &[width, self.channels, patch, patch]);
@@ -104,11 +105,11 @@ impl Cdit {
             embed_scalar(g, "y_embedder.y_emb", left, width / 3),
             embed_scalar(g, "y_embedder.angle_emb", turn, width - 2 * (width / 3)),
         ];
-        let mut condition = g.join(&action);
-        for (name, scalar) in [("t_embedder", level), ("time_embedder", time)] {
-            let embedded = embed_scalar(g, name, scalar, width);
-            condition = g.add(condition, embedded);
-        }
+        let action = g.join(&action);
+        let [level, time] =
+            [("t_embedder", level), ("time_embedder", time)].map(|(name, scalar)| embed_scalar(g, name, scalar, width));
+        let condition = g.add(level, time);
+        let condition = g.gate(condition, has_action, action);
         let conditioning = Conditioning { past, observation, style: g.activate(condition, Activation::Silu) };
 
         for index in 0..depth {

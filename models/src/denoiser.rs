@@ -20,6 +20,8 @@ pub struct Conditions {
     pub contexts: Vec<f32>,
     /// For each sample, its observation and its move.
     pub samples: Vec<(usize, Move)>,
+    /// The observations of which only the time offset is known, and not the motion.
+    pub without_actions: Vec<usize>,
 }
 
 /// A graph's inputs. Making them needs no engine, so a loader's threads can.
@@ -30,16 +32,18 @@ pub struct Batch {
 
 impl Batch {
     fn for_prediction(model: &Cdit, conditions: &Conditions, noisy: &[f32], levels: &[f32]) -> Batch {
-        let Conditions { contexts, samples } = conditions;
+        let Conditions { contexts, samples, without_actions } = conditions;
         let observations = contexts.len() / (model.context * model.latent_len());
         let observation = samples.iter().map(|&(observation, _)| observation as f32).collect();
         let scalars = samples.iter().zip(levels);
         let scalars =
             scalars.flat_map(|(&(_, [forward, left, turn, time]), &level)| [level, time, forward, left, turn]);
-        let patches = patches(model, model.channels);
+        let has_action =
+            |(observation, _): &_| vec![f32::from(!without_actions.contains(observation)); model.architecture.width];
+        let (patches, has_action) = (patches(model, model.channels), samples.iter().flat_map(has_action).collect());
         Batch {
             shape: BatchShape { observations, samples: samples.len() },
-            inputs: vec![patches.planar(noisy), patches.planar(contexts), observation, features(scalars)],
+            inputs: vec![patches.planar(noisy), patches.planar(contexts), observation, features(scalars), has_action],
         }
     }
 

@@ -86,6 +86,8 @@ fn settings(config: &Config, fingerprints: &Fingerprints) -> Result<Settings> {
             "distance": [horizon.offsets.start(), horizon.offsets.end()],
             "len_traj_pred": horizon.ahead,
             "goals_per_obs": dataset.goals_per_obs,
+            "weight": dataset.weight,
+            "poses": dataset.poses,
             "metric_waypoint_spacing": dataset.metric_waypoint_spacing,
         });
         add(json!({ "datasets": { name: own } }), Gravity::Learning, &mut flat);

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod data;
 mod model;
 mod train;
 
@@ -7,13 +8,13 @@ use std::path::PathBuf;
 
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use nwm_datasets::synth::World;
 use nwm_kernels::{Device, EngineKind};
 use nwm_models::sampler::Method;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::config::{Auto, Override};
+pub use data::*;
 pub use model::*;
 pub use train::TrainArgs;
 
@@ -39,7 +40,7 @@ pub enum Command {
     Export(ExportArgs),
     /// Score two images, or two folders of them, against each other
     Compare(CompareArgs),
-    /// Check, encode or generate datasets
+    /// Import, check, encode or generate datasets
     #[command(subcommand)]
     Data(DataCommand),
     /// Download the weights that a config needs, for a node without a network
@@ -48,16 +49,6 @@ pub enum Command {
     Doctor(DoctorArgs),
     /// Time a job through the code that the real commands run
     Bench(BenchArgs),
-}
-
-#[derive(Subcommand)]
-pub enum DataCommand {
-    /// Count and validate the trajectories of a config, or of a folder
-    Check(ConfigArgs),
-    /// Fill the latent cache ahead of training
-    Encode(EncodeArgs),
-    /// Generate a dataset of walks through a ray-cast room
-    Synth(SynthArgs),
 }
 
 /// Reads a flag's value as a config would.
@@ -121,34 +112,6 @@ pub struct ConfigArgs {
 }
 
 #[derive(Args)]
-pub struct EncodeArgs {
-    #[command(flatten)]
-    pub config: ConfigArgs,
-    #[command(flatten)]
-    pub hardware: Hardware,
-}
-
-#[derive(Args)]
-pub struct SynthArgs {
-    /// A folder that does not exist yet
-    pub folder: PathBuf,
-    /// One in ten is held out
-    #[arg(long, value_name = "N", default_value_t = World::default().trajectories)]
-    pub trajectories: usize,
-    /// In each trajectory
-    #[arg(long, value_name = "N", default_value_t = World::default().frames)]
-    pub frames: usize,
-    /// Of a frame, in pixels
-    #[arg(long, value_name = "N", default_value_t = World::default().width)]
-    pub width: u32,
-    /// Decides the walks
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    pub seed: u64,
-    #[command(flatten)]
-    pub output: Output,
-}
-
-#[derive(Args)]
 pub struct DoctorArgs {
     /// Run the parity cases in this folder, on every engine and in every precision
     #[arg(long, value_name = "DIR")]
@@ -176,6 +139,8 @@ pub enum Job {
     Perceptual,
     /// Copying a run's state, which holds up training, and writing it to the working directory, which does not
     Checkpoint,
+    /// Making training batches from a cache of made-up latents in the working directory
+    Loader,
 }
 
 #[derive(Args)]

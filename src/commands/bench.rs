@@ -1,17 +1,23 @@
 //! `nwm bench`.
 
 use std::collections::BTreeMap;
+use std::thread;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use image::RgbImage;
 use indicatif::HumanBytes;
+use nwm_datasets::cache::{LatentFormat, Posterior, Scrutiny};
 use nwm_datasets::draws::{self, Purpose};
 use nwm_datasets::frame;
+use nwm_datasets::prefetch::prefetch;
+use nwm_datasets::split::{FRAMES, NAMES_FILE, TRAIN};
+use nwm_datasets::synth::World;
 use nwm_datasets::training::{Drawn, Goal};
 use nwm_eval::metrics::{Metric, Scorer, WeightFiles};
 use nwm_kernels::Engine;
 use nwm_kernels::profile::{self, Timing};
+use nwm_kernels::ranks::Ranks;
 use nwm_models::cdit::{BatchShape, Cdit};
 use nwm_models::denoiser::{Conditions, Denoiser};
 use nwm_models::init::random_weights;
@@ -20,8 +26,9 @@ use serde_json::json;
 use crate::checkpoint::{Progress, Shelf, Snapshot};
 use crate::cli::{BenchArgs, Job};
 use crate::config::Config;
+use crate::data::{self, TrainingData};
 use crate::memory::{MemoryPlan, Tenants};
-use crate::train::batches::Recipe;
+use crate::train::batches::{Batches, Recipe};
 use crate::{hub, memory};
 
 const WARM_UP_STEPS: usize = 2;
@@ -44,6 +51,7 @@ pub fn bench(args: BenchArgs) -> Result<()> {
         Job::Train => train(&config, engine)?,
         Job::Sample => sample(&config, engine)?,
         Job::Checkpoint => checkpoint(&config, engine)?,
+        Job::Loader => loader(config.clone())?,
         Job::Encode | Job::Decode | Job::Perceptual => (config.batch_size, on_images(args.job, &config, engine)?),
     };
     step()?;
@@ -107,6 +115,7 @@ fn train(config: &Config, engine: Engine) -> Result<Work<'_>> {
     let observation = |_| Drawn {
         context: normal(model.context * model.latent_len()),
         goals: (0..shape.samples / shape.observations).map(goal).collect(),
+        has_actions: true,
     };
     // In a run, the loader's threads make this ahead of the step.
     let batch = recipe.batch((0..shape.observations).map(observation).collect(), 0, 1.0 / shape.samples as f32);
@@ -122,6 +131,43 @@ fn train(config: &Config, engine: Engine) -> Result<Work<'_>> {
         Ok(())
     };
     Ok((shape.samples, Box::new(work)))
+}
+
+/// On a generated dataset, unless `datasets.bench` is given one.
+fn loader(mut config: Config) -> Result<Work<'static>> {
+    const STEPS: u64 = 200;
+    let (model, folder, ranks) = (model(&config)?, tempfile::tempdir_in(".")?, Ranks::alone());
+    let dataset = config.datasets.get_mut("bench").context("datasets.bench is missing")?;
+    if !dataset.train.as_ref().is_some_and(|split| split.join(NAMES_FILE).exists()) {
+        let world = folder.path().join("world");
+        World { trajectories: 20, frames: 100, width: 16, seed: 0 }.write(&world)?;
+        (dataset.data_folder, dataset.train) = (world.join(FRAMES), Some(world.join(TRAIN)));
+        config.cache_dir = Some(folder.path().into());
+    }
+    let shape = BatchShape { observations: config.batch_size, samples: config.batch_size * dataset.goals_per_obs };
+    let (splits, latent_len) = (data::training_splits(&config)?, model.latent_len());
+    data::measure_spacings(&mut config, &splits)?;
+    let format =
+        LatentFormat { identity: "made-up".into(), image_size: config.image_size, latent_len, has_variance: true };
+    let (training, made_up) = (
+        TrainingData::open(&config, splits, &format)?,
+        Posterior { mean: normal(latent_len), log_variance: normal(latent_len) },
+    );
+    training.encode(|images| Ok(vec![made_up.clone(); images.len()]), Scrutiny::Size, &ranks, |_| {})?;
+    let batches = Batches {
+        recipe: Recipe::new(&config, model, shape),
+        set: training.into_set(&config),
+        size: shape.observations,
+    };
+    let mut first = 0;
+    let work = move || {
+        let (load, _kept) = (|step| batches.at(step * batches.size as u64, &ranks), &folder);
+        first += STEPS;
+        thread::scope(|scope| {
+            prefetch(scope, config.loader_threads(), first..first + STEPS, &load).try_for_each(|batch| batch.map(drop))
+        })
+    };
+    Ok((STEPS as usize * shape.samples, Box::new(work)))
 }
 
 fn checkpoint(config: &Config, engine: Engine) -> Result<Work<'_>> {
@@ -145,6 +191,7 @@ fn sample(config: &Config, engine: Engine) -> Result<Work<'_>> {
     let conditions = Conditions {
         contexts: normal(shape.observations * model.context * model.latent_len()),
         samples: (0..shape.samples).map(|sample| (sample % shape.observations, [0.5, -0.2, 0.1, 0.3])).collect(),
+        ..Default::default()
     };
     let (noisy, levels) = (normal(shape.samples * model.latent_len()), vec![500.0; shape.samples]);
     Ok((shape.samples, Box::new(move || denoiser.estimate(&conditions, &noisy, &levels).map(drop))))

@@ -5,6 +5,7 @@ mod data;
 mod doctor;
 mod eval;
 mod imagine;
+mod import;
 
 use anyhow::Result;
 use nwm_eval::metrics::Scorer;
@@ -27,6 +28,7 @@ pub fn run(command: Command) -> Result<()> {
         Command::Plan(args) => imagine::plan(args),
         Command::Export(args) => imagine::export(args),
         Command::Compare(args) => eval::compare(args),
+        Command::Data(DataCommand::Import(args)) => import::import(args),
         Command::Data(DataCommand::Check(args)) => data::check(args),
         Command::Data(DataCommand::Encode(args)) => data::encode(args),
         Command::Data(DataCommand::Synth(args)) => data::synth(args),

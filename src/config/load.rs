@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf, absolute};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use nwm_datasets::{checksum, synth};
+use nwm_datasets::{checksum, split};
 use nwm_models::cdit::PRESETS;
 use serde_json::{Value, json};
 
@@ -91,8 +91,8 @@ impl Config {
         for dataset in self.datasets.values_mut().chain(self.eval_datasets.values_mut()) {
             if let Some(world) = dataset.synth.filter(|_| dataset.data_folder.as_os_str().is_empty()) {
                 let folder = self.results_dir.join("worlds").join(checksum::of_bytes(&serde_json::to_vec(&world)?));
-                dataset.data_folder = folder.join(synth::FRAMES);
-                (dataset.train, dataset.test) = (Some(folder.join(synth::TRAIN)), Some(folder.join(synth::TEST)));
+                dataset.data_folder = folder.join(split::FRAMES);
+                (dataset.train, dataset.test) = (Some(folder.join(split::TRAIN)), Some(folder.join(split::TEST)));
             }
             let data_folder = Some(&mut dataset.data_folder).filter(|folder| !folder.as_os_str().is_empty());
             paths.extend(data_folder.into_iter().chain(&mut dataset.train).chain(&mut dataset.test));

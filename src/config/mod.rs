@@ -94,6 +94,10 @@ pub struct Dataset {
     pub synth: Option<World>,
     #[serde(default = "four")]
     pub goals_per_obs: usize,
+    #[serde(default = "one")]
+    pub weight: f64,
+    #[serde(default = "yes")]
+    pub poses: bool,
     pub distance: Option<Distance>,
     pub len_traj_pred: Option<usize>,
     pub metric_waypoint_spacing: Option<f64>,
@@ -101,6 +105,14 @@ pub struct Dataset {
     pub fps: f64,
     pub motion_prior: Option<MotionPrior>,
     pub planning_prior: Option<PaperPrior>,
+}
+
+fn one() -> f64 {
+    1.0
+}
+
+fn yes() -> bool {
+    true
 }
 
 fn four<T: From<u8>>() -> T {
@@ -155,6 +167,10 @@ impl Config {
         self.global_batch_size.unwrap_or(self.batch_size * ranks)
     }
 
+    pub fn loader_threads(&self) -> usize {
+        self.num_workers.clamp(1, rayon::current_num_threads())
+    }
+
     /// Checkpoints at multiples of this stay for good; 0 means none.
     pub fn keep_every(&self) -> u64 {
         self.checkpoints.keep_every.unwrap_or(self.ckpt_every.saturating_mul(10))
@@ -164,11 +180,10 @@ impl Config {
         self.datasets.get(name).or(self.eval_datasets.get(name))
     }
 
-    /// An exported model's datasets have no splits, and it was trained on all of them.
+    /// Those that taught the model its actions. An exported model's have no splits.
     pub fn trained_on(&self) -> impl Iterator<Item = (&String, &Dataset)> {
-        self.datasets
-            .iter()
-            .filter(|(_, dataset)| dataset.train.is_some() || dataset.motion_prior.is_some() || dataset.test.is_none())
+        let trains = |it: &Dataset| it.train.is_some() || it.motion_prior.is_some() || it.test.is_none();
+        self.datasets.iter().filter(move |(_, dataset)| dataset.poses && trains(dataset))
     }
 
     pub fn horizon(&self, dataset: &Dataset) -> Horizon {

@@ -120,6 +120,11 @@ impl Dataset {
         within(&format!("{key}.goals_per_obs"), self.goals_per_obs, 1..=64)?;
         within(&format!("{key}.len_traj_pred"), self.len_traj_pred.unwrap_or(0), 0..=1_000_000)?;
         positive(&format!("{key}.metric_waypoint_spacing"), self.metric_waypoint_spacing.unwrap_or(1.0))?;
+        within(&format!("{key}.weight"), self.weight, 0.0001..=10_000.0)?;
+        ensure!(
+            self.poses || self.test.is_none(),
+            "{key} has no poses, so it cannot be evaluated; take its `test` split out"
+        );
         positive(&format!("{key}.fps"), self.fps)?;
         self.distance.map_or(Ok(()), |distance| distance.validate(&format!("{key}.distance")))
     }

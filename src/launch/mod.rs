@@ -6,6 +6,7 @@ mod join;
 mod store;
 
 use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, SystemTime};
 use std::{env, fs, thread};
@@ -87,18 +88,18 @@ fn share_machine(ranks: &Ranks) -> Result<usize> {
     Ok(on_this_machine(&all))
 }
 
-impl Team {
-    /// From here on a signal asks the run to save and stop, instead of ending the process.
-    pub fn catch_signals(&self) -> Result<()> {
-        let ignored = memory::own_status("SigIgn").and_then(|mask| u64::from_str_radix(&mask, 16).ok()).unwrap_or(0);
-        // `nohup` must keep its meaning.
-        let hang_up = Some(SIGHUP).filter(|signal| ignored & (1 << (signal - 1)) == 0);
-        for signal in [SIGTERM, SIGINT, SIGUSR1].into_iter().chain(hang_up) {
-            signal_hook::flag::register_usize(signal, self.ranks.signal_slot(), signal as usize)?;
-        }
-        Ok(())
+/// From here on a signal is only noted in `slot`, instead of ending the process.
+pub fn catch_signals(slot: &Arc<AtomicUsize>) -> Result<()> {
+    let ignored = memory::own_status("SigIgn").and_then(|mask| u64::from_str_radix(&mask, 16).ok()).unwrap_or(0);
+    // `nohup` must keep its meaning.
+    let hang_up = Some(SIGHUP).filter(|signal| ignored & (1 << (signal - 1)) == 0);
+    for signal in [SIGTERM, SIGINT, SIGUSR1].into_iter().chain(hang_up) {
+        signal_hook::flag::register_usize(signal, slot.clone(), signal as usize)?;
     }
+    Ok(())
+}
 
+impl Team {
     /// The signal that any rank has had. All get the same answer.
     pub fn agreed_signal(&self) -> Result<Option<u8>> {
         Ok(self.ranks.exchange(self.ranks.signal())?.into_iter().flatten().next())

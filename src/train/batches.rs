@@ -27,9 +27,10 @@ impl Recipe {
     /// `position` is that of the first observation in the run; `weight` is each sample's share of the loss.
     pub fn batch(&self, observations: Vec<Drawn>, position: u64, weight: f32) -> Batch {
         let (mut conditions, mut examples) = (Conditions::default(), Vec::new());
-        for (observation, Drawn { context, goals }) in observations.into_iter().enumerate() {
+        for (observation, Drawn { context, goals, has_actions }) in observations.into_iter().enumerate() {
             let mut rng = draws::stream(self.seed, Purpose::Noise, position + observation as u64);
             conditions.contexts.extend(context);
+            conditions.without_actions.extend((!has_actions).then_some(observation));
             for goal in goals {
                 let (noisiness, noise) = (self.objective.draw(&mut rng), draws::normal(&mut rng, goal.latent.len()));
                 conditions.samples.push((observation, goal.action));

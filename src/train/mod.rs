@@ -19,7 +19,7 @@ use nwm_models::denoiser::Denoiser;
 
 use crate::checkpoint::{Fingerprints, Progress, step_name};
 use crate::config::Config;
-use crate::launch::{Team, abandon};
+use crate::launch::{Team, abandon, catch_signals};
 use crate::{Failure, Signalled};
 use batches::{Batches, StepBatch};
 use meter::Meter;
@@ -55,7 +55,7 @@ impl Run<'_> {
         let (config, from, size) = (&self.config, learner.progress, self.batches.size as u64);
         let last = from.step + self.steps_left(from);
         let load = |done: u64| self.batches.at(from.observations_seen + done * size, &self.team.ranks);
-        self.team.catch_signals()?;
+        catch_signals(&self.team.ranks.signal_slot())?;
         self.folder.say(&format!("Training from step {} to step {last} (at most {} epochs)", from.step, config.epochs));
         if from.step == 0 && config.init_from.is_some() {
             self.evaluate(&mut learner)?;
@@ -63,8 +63,7 @@ impl Run<'_> {
 
         thread::scope(|scope| {
             let (mut saver, mut meter) = (Saver::new(self, scope, learner.denoiser.model.layout()), Meter::new());
-            let batches =
-                prefetch(scope, config.num_workers.clamp(1, rayon::current_num_threads()), 0..last - from.step, &load);
+            let batches = prefetch(scope, config.loader_threads(), 0..last - from.step, &load);
             let learned = self.learn(&mut learner, batches, last, &mut saver, &mut meter);
             // What was learned is kept, unless it is what went wrong, or the other ranks are not here to help.
             match learned {

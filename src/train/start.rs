@@ -1,9 +1,9 @@
 //! Everything before step 1. Whatever a later step needs is opened and tried here, cheapest first.
 
-use std::collections::HashSet;
-
 use anyhow::{Context, Result};
 use nwm_datasets::cache::Scrutiny;
+use nwm_datasets::health::{self, Named};
+use nwm_datasets::split::Split;
 use nwm_kernels::{Buffer, Engine};
 use serde_json::json;
 
@@ -70,7 +70,7 @@ pub fn start(mut config: Config, engine: Engine, team: &Team, allow_changes: boo
     });
     let suite = suite.transpose()?;
 
-    training.encode(&mut tokenizer, Scrutiny::Size, ranks, |line| folder.say(line))?;
+    training.encode(|images| tokenizer.encode(images), Scrutiny::Size, ranks, |line| folder.say(line))?;
     let set = training.into_set(&config);
     folder.say(&format!("Dataset contains {} images", grouped(set.observations())));
     let progress = origin.progress(size, set.observations());
@@ -89,20 +89,37 @@ fn describe_data(config: &Config, training: &Splits, testing: &Splits) -> Vec<St
         for (name, split) in splits {
             let [observations, usable, skipped] =
                 [split.observations(), split.trajectories.len(), split.too_short].map(grouped);
-            let spacing = config.datasets[name].metric_waypoint_spacing.unwrap_or_default();
+            let dataset = &config.datasets[name];
+            let spacing = dataset.metric_waypoint_spacing.filter(|_| dataset.poses);
+            let spacing = spacing.map_or("no poses".into(), |spacing| format!("spacing {spacing:.3} m"));
+            let weight = if role == "train" && dataset.weight != 1.0 {
+                format!("; weight {}", dataset.weight)
+            } else {
+                String::new()
+            };
             lines.push(format!(
-                "{name} ({role}): {observations} observations in {usable} trajectories, {skipped} skipped as too short; spacing {spacing:.3} m"
+                "{name} ({role}): {observations} observations in {usable} trajectories, {skipped} skipped as too short; {spacing}{weight}"
             ));
         }
     }
-    let folders = |splits: &Splits| {
-        HashSet::<_>::from_iter(splits.values().flat_map(|it| &it.trajectories).map(|it| it.folder.clone()))
-    };
-    let shared = folders(training).intersection(&folders(testing)).count();
-    if shared > 0 {
-        lines.push(format!(
-            "Warning: {shared} test trajectories are also trained on, so the scores will flatter the model"
-        ));
+    fn named(split: &Split) -> Vec<Named<'_>> {
+        split.trajectories.iter().map(|it| (it.name.as_str(), it.poses.as_slice())).collect()
+    }
+    for (name, test) in testing {
+        let siblings = training
+            .iter()
+            .filter(|(other, _)| config.datasets[*other].data_folder == config.datasets[name].data_folder);
+        let kin = health::kin(
+            &config.datasets[name].data_folder,
+            &Vec::from_iter(siblings.flat_map(|(_, split)| named(split))),
+            &named(test),
+        );
+        if let [(_, [tested, trained]), ..] = kin[..] {
+            lines.push(format!(
+                "Warning: {} test trajectories of {name} seem to share a recording with training ones, such as {tested} with {trained}, which flatters the scores",
+                kin.len()
+            ));
+        }
     }
     if testing.is_empty() && config.eval_every > 0 {
         lines.push("Warning: no dataset has a `test` split, so there will be no evaluation".into());

@@ -11,6 +11,7 @@ mod failures;
 mod gpu_programs;
 mod gpu_runs;
 mod imagining;
+mod importing;
 mod metrics;
 mod processes;
 mod ranks;

@@ -83,7 +83,7 @@ fn ranks_with_different_data_hold_identical_weights() {
         for step in 1..=3 {
             let [contexts, clean, noise] = [(); 3].map(|_| normal(&mut rng, model.latent_len()));
             let (conditions, example) = (
-                Conditions { contexts, samples: vec![(0, [0.1; 4])] },
+                Conditions { contexts, samples: vec![(0, [0.1; 4])], ..Default::default() },
                 Example::new(clean, noise, Noisiness::Level(9), 1.0),
             );
             denoiser.accumulate(&Batch::for_training(&model, &conditions, &[example]), true).unwrap();

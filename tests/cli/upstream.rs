@@ -14,7 +14,8 @@ fn assert_same_output(lab: &Lab, checkpoint: &str, with_config: bool) {
     let options = Options { config: with_config.then(|| lab.path("config.yaml")), set, hardware, ..Default::default() };
     let mut model = nwm::open(&lab.path(checkpoint), &options, &Default::default()).unwrap();
     let wave = |len: u16| Vec::from_iter((0..len).map(|at| (0.7 * f32::from(at)).sin()));
-    let conditions = Conditions { contexts: wave(384), samples: vec![(0, [0.5, -0.2, 0.1, 0.25])] };
+    let conditions =
+        Conditions { contexts: wave(384), samples: vec![(0, [0.5, -0.2, 0.1, 0.25])], ..Default::default() };
     let found = model.denoiser.estimate(&conditions, &wave(192), &[400.0]).unwrap().value;
     let expected = TensorFile::open(&lab.path("expected.safetensors")).unwrap().read("output", &[1, 8, 8, 3]).unwrap();
     assert!(relative_error(&found, &expected) < 1e-4, "{checkpoint}");

@@ -124,7 +124,7 @@ impl Planner {
             search::MAX_POPULATION
         );
         let route = |(number, path): (usize, &Vec<Pose>)| {
-            let finite = path.iter().all(|pose| (pose.x + pose.y + pose.yaw).is_finite());
+            let finite = path.iter().all(|pose| pose.is_finite());
             let fits = (1..=search::MAX_FRAMES).contains(&path.len());
             ensure!(finite && fits, "candidate {number} must have 1 to {} finite waypoints", search::MAX_FRAMES);
             Route::along(path.clone(), question.robot, self.search.stride)

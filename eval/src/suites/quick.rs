@@ -67,7 +67,8 @@ impl QuickSuite {
         let cases = if on_cpu { 1 } else { CASES_AT_ONCE.min(self.settings.samples) };
         let latent = self.tokenizer.encode(&self.cases.frames[..1])?.remove(0).mean;
         let samples = (0..2 * cases).map(|sample| (sample, self.cases.cases[0].moves[0])).collect();
-        let conditions = Conditions { contexts: latent.repeat(2 * cases * model.context), samples };
+        let conditions =
+            Conditions { contexts: latent.repeat(2 * cases * model.context), samples, ..Default::default() };
         Denoiser::new(model, self.engine, weights)?.estimate(
             &conditions,
             &latent.repeat(2 * cases),

@@ -67,6 +67,10 @@ impl Ranks {
         Ok(ranks)
     }
 
+    pub fn alone() -> Self {
+        Self::new(0, vec![None], 1, |fault| panic!("{}", fault.message)).expect("there is no link to fail")
+    }
+
     pub fn rank(&self) -> usize {
         self.0.rank
     }

@@ -1,0 +1,156 @@
+//! From a robot's recordings to a dataset. `docs/import.md` says what is read and what is cut.
+
+mod axes;
+mod clips;
+mod folder;
+mod pose_file;
+mod recording;
+mod ros;
+mod writer;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use serde::Serialize;
+
+use crate::health::{self, Kinship};
+use crate::pose::Pose;
+use crate::split::{self, Horizon};
+use crate::trajectory::mean_spacing;
+pub use axes::Body;
+use clips::{Clips, Loss};
+use recording::Recording;
+use writer::Staging;
+
+/// Frames of context in the config that is written, and the horizons that it may have.
+pub const CONTEXT: usize = 4;
+const HORIZONS: [usize; 5] = [64, 32, 16, 8, 4];
+
+pub struct Settings {
+    /// Of the dataset.
+    pub fps: f64,
+    /// Of images that have no times.
+    pub source_fps: Option<f64>,
+    /// One for each folder of images, or one for all.
+    pub poses: Vec<PathBuf>,
+    pub times: Vec<PathBuf>,
+    pub no_poses: bool,
+    pub axes: Option<Body>,
+    pub image_topic: Option<String>,
+    pub pose_topic: Option<String>,
+    /// Whether to go by when messages were received, and not by their stamps.
+    pub receive_times: bool,
+    /// Seconds between two poses beyond which nothing is interpolated.
+    pub max_gap: f64,
+    /// Metres a second below which a robot that does not turn stands still, and the seconds of that which are kept.
+    pub min_speed: f64,
+    pub max_pause: f64,
+    /// Of a frame's shorter side, in pixels.
+    pub max_side: u32,
+}
+
+/// What became of one recording.
+#[derive(Serialize)]
+pub struct Outcome {
+    pub source: PathBuf,
+    pub frames_read: usize,
+    pub frames_kept: usize,
+    /// By reason.
+    pub dropped: BTreeMap<Loss, usize>,
+    pub trajectories: Vec<String>,
+    pub held_out: bool,
+    /// How it was read, and what looks wrong with it.
+    pub notes: Vec<String>,
+    #[serde(skip)]
+    clips: Vec<Vec<Pose>>,
+}
+
+#[derive(Serialize)]
+pub struct Imported {
+    pub recordings: Vec<Outcome>,
+    /// The mean metres between two training frames, unless there are no poses.
+    pub spacing: Option<f64>,
+    /// The farthest goal that most frames can have, in frames.
+    pub horizon: usize,
+}
+
+/// Writes the new folder `out`, whole or not at all. `finish` may add to it. Fails soon after `cancelled` holds.
+pub fn import(
+    inputs: &[PathBuf],
+    out: &Path,
+    settings: &Settings,
+    cancelled: &(dyn Fn() -> bool + Sync),
+    finish: impl FnOnce(&Path, &Imported) -> Result<()>,
+) -> Result<Imported> {
+    let recordings = recording::find_all(inputs, settings)?;
+    let (staging, mut outcomes) = (Staging::new(out, settings, cancelled)?, Vec::new());
+    for recording in &recordings {
+        let outcome = import_one(recording, &staging, settings);
+        outcomes.push(outcome.with_context(|| format!("cannot import {}", recording.path.display()))?);
+    }
+    let reasons = Vec::from_iter(outcomes.iter().map(|outcome| format!("\n  {outcome}"))).concat();
+    let useful = outcomes.iter().any(|outcome| !outcome.clips.is_empty());
+    ensure!(useful, "no stretch of {} frames is left at {} a second:{reasons}", clips::SHORTEST, settings.fps);
+    if !settings.no_poses {
+        hold_out(&mut outcomes, &staging.folder().join(split::FRAMES));
+    }
+
+    let [train, test] =
+        [false, true].map(|held_out| Vec::from_iter(outcomes.iter().filter(|it| it.held_out == held_out)));
+    let names = |split: &[&Outcome]| Vec::from_iter(split.iter().flat_map(|it| it.trajectories.clone()));
+    split::write_lists(staging.folder(), &names(&train), &names(&test))?;
+    let spacing = (!settings.no_poses).then(|| mean_spacing(train.iter().flat_map(|it| &it.clips).map(Vec::as_slice)));
+    let horizon = fitting_horizon(&train).min(fitting_horizon(&test));
+    let imported = Imported { recordings: outcomes, spacing, horizon };
+    finish(staging.folder(), &imported)?;
+    staging.publish().map(|()| imported)
+}
+
+fn import_one(recording: &Recording, staging: &Staging, settings: &Settings) -> Result<Outcome> {
+    let timeline = recording.timeline(settings, staging.folder())?;
+    let (mut clips, mut notes) = (Clips::cut(&timeline, settings)?, timeline.notes.clone());
+    let unreadable = staging.convert(recording, &timeline, &clips.frames())?;
+    notes.extend(unreadable.first_key_value().map(|(_, cause)| format!("the first unreadable image: {cause}")));
+    clips.remove(|shot| unreadable.contains_key(&shot.frame), Loss::Unreadable);
+    let trajectories = staging.file(&recording.name, &clips.clips)?;
+
+    let poses = Vec::from_iter(clips.clips.iter().map(|clip| Vec::from_iter(clip.iter().map(|shot| shot.pose))));
+    notes.extend(poses.iter().find_map(|poses| health::heading_fault(poses)).map(|fault| format!("Warning: {fault}")));
+    let (frames_read, frames_kept) = (timeline.frames.len(), poses.iter().map(Vec::len).sum());
+    let (source, dropped) = (recording.path.clone(), clips.dropped);
+    Ok(Outcome { source, frames_read, frames_kept, dropped, trajectories, held_out: false, notes, clips: poses })
+}
+
+/// The last tenth of the recordings, whole, since pieces of one are too alike to test each other. One that is there
+/// twice, in two formats say, stays in training.
+fn hold_out(outcomes: &mut [Outcome], data_folder: &Path) {
+    let mut useful = Vec::from_iter(outcomes.iter_mut().filter(|outcome| !outcome.clips.is_empty()));
+    let firsts = Vec::from_iter(useful.iter().map(|it| (it.trajectories[0].as_str(), it.clips[0].as_slice())));
+    let unique = |&at: &usize| {
+        let others = [&firsts[..at], &firsts[at + 1..]].concat();
+        !others.is_empty() && health::kin(data_folder, &others, &firsts[at..=at]).iter().all(|it| it.0 != Kinship::Same)
+    };
+    let chosen = Vec::from_iter((0..useful.len()).rev().filter(unique).take(split::held_out(useful.len())));
+    chosen.into_iter().for_each(|at| useful[at].held_out = true);
+}
+
+/// The longest that leaves half of the frames as observations.
+fn fitting_horizon(split: &[&Outcome]) -> usize {
+    let lengths = || split.iter().flat_map(|outcome| &outcome.clips).map(Vec::len);
+    let fits = |&ahead: &usize| {
+        let horizon = Horizon { context: CONTEXT, ahead, offsets: 0..=0 };
+        2 * lengths().map(|frames| horizon.observations(frames).len()).sum::<usize>() >= lengths().sum()
+    };
+    HORIZONS.into_iter().find(fits).unwrap_or(clips::SHORTEST - CONTEXT)
+}
+
+impl std::fmt::Display for Outcome {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Outcome { source, frames_read, frames_kept, trajectories, .. } = self;
+        let (count, role) = (trajectories.len(), if self.held_out { ", held out" } else { "" });
+        write!(f, "{}: kept {frames_kept} of {frames_read} frames in {count} trajectories{role}", source.display())?;
+        self.dropped.iter().try_for_each(|(loss, count)| write!(f, "\n    dropped {count}: {}", loss.reason()))?;
+        self.notes.iter().try_for_each(|note| write!(f, "\n    {note}"))
+    }
+}
