@@ -16,7 +16,8 @@ import torch
 cli = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 cli.add_argument("job", choices=["train", "sample"])
 cli.add_argument("--model", default="CDiT-S/2", choices=cdit.PRESETS)
-cli.add_argument("--batch-size", type=int, default=2, help="observations; each has 4 goals")
+cli.add_argument("--batch-size", type=int, default=2, help="observations")
+cli.add_argument("--goals", type=int, default=4, help="of each observation")
 cli.add_argument("--image-size", type=int, default=224)
 cli.add_argument("--steps", type=int, default=5)
 cli.add_argument("--fp32", action="store_true")
@@ -24,7 +25,7 @@ cli.add_argument("--compile", action="store_true")
 cli.add_argument("--vae", action="store_true", help="needs diffusers; weights are random")
 a = cli.parse_args()
 
-GOALS = 4
+GOALS = a.goals
 device = "cuda" if torch.cuda.is_available() else "cpu"
 torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
 torch.set_default_device(device)

@@ -25,8 +25,10 @@ mod launch;
 mod log;
 mod memory;
 mod parity;
+mod report;
 mod robot;
 mod self_check;
+mod serve;
 mod train;
 mod trained;
 

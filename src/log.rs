@@ -10,7 +10,7 @@ use crate::cli::Output;
 
 /// A closed terminal must not end a run, so a failure is ignored.
 pub fn to_stderr(line: &str) {
-    let _ = stderr().write_all(format!("{line}\n").as_bytes());
+    let _ = nwm_datasets::progress::above(|| stderr().write_all(format!("{line}\n").as_bytes()));
 }
 
 pub fn to_stdout(line: &str) -> Result<()> {

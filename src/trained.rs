@@ -11,27 +11,13 @@ use nwm_models::cdit::Cdit;
 use nwm_models::denoiser::Denoiser;
 
 use crate::checkpoint::{self, Gravity, Source};
-use crate::cli::{Options, Units};
+use crate::cli::{Options, Units, WhichWeights};
 use crate::config::{Config, Override};
 use crate::{hub, robot};
 
 /// Loads a run folder, a checkpoint folder, a weights file or an upstream `.pth.tar`.
 pub fn open(checkpoint: &Path, options: &Options, units: &Units) -> Result<WorldModel> {
-    let trained = Trained::open(checkpoint, options, [])?;
-    let (config, robot) = (&trained.config, robot::choose(&trained.config, units)?);
-    let engine = options.hardware.engine(config.precision, None)?;
-    let (tokenizer, model) = trained.shapes(engine)?;
-    let denoiser = Denoiser::new(model, engine, trained.source.weights(&model)?)?;
-    let weight_files = hub::weight_files(config.eval.weights_dir.as_deref());
-    Ok(WorldModel {
-        denoiser,
-        tokenizer,
-        objective: config.objective,
-        sampler: config.sampler()?,
-        robot,
-        engine,
-        weight_files,
-    })
+    Trained::open(checkpoint, options, [])?.load(options, units)
 }
 
 /// Writes one safetensors file with the weights and what is needed to use them, and no local path.
@@ -56,6 +42,12 @@ impl Trained {
     /// `flags` win over the options' own overrides.
     pub fn open(path: &Path, options: &Options, flags: impl IntoIterator<Item = Option<Override>>) -> Result<Self> {
         let source = Source::find(path, options.weights)?;
+        let is_export = source.pedigree.is_some() && source.checkpoint.is_none();
+        ensure!(
+            !is_export || matches!(options.weights, WhichWeights::Ema),
+            "{} holds one set of weights; leave --weights out",
+            path.display()
+        );
         let own = options
             .sampling
             .overrides()
@@ -77,6 +69,23 @@ impl Trained {
             pedigree.changes(&config, &pedigree.fingerprints, Gravity::Learning, advice)?;
         }
         Ok(Self { config, source })
+    }
+
+    pub fn load(&self, options: &Options, units: &Units) -> Result<WorldModel> {
+        let (config, robot) = (&self.config, robot::choose(&self.config, units)?);
+        let engine = options.hardware.engine(config.precision, None)?;
+        let (tokenizer, model) = self.shapes(engine)?;
+        let denoiser = Denoiser::new(model, engine, self.source.weights(&model)?)?;
+        let weight_files = hub::weight_files(config.eval.weights_dir.as_deref());
+        Ok(WorldModel {
+            denoiser,
+            tokenizer,
+            objective: config.objective,
+            sampler: config.sampler()?,
+            robot,
+            engine,
+            weight_files,
+        })
     }
 
     /// The tokenizer, if it is the one that the model was trained with, and the model over its latents.

@@ -15,26 +15,25 @@ START = 1_700_000_000 * 10**9
 IMAGE, COMPRESSED, ODOMETRY = "sensor_msgs/msg/Image", "sensor_msgs/msg/CompressedImage", "nav_msgs/msg/Odometry"
 
 
-def messages(store, compressed):
+def messages(store, compressed, start):
     """Six seconds on a circle of 2 m at 0.5 rad/s, with pictures whose red tells the time, and a depth camera."""
 
     def make(kind, *fields):
         return store.types[kind if "/" in kind else f"geometry_msgs/msg/{kind}"](*fields)
 
     def header(time):
-        stamp = make("builtin_interfaces/msg/Time", *divmod(START + time, 10**9))
+        stamp = make("builtin_interfaces/msg/Time", *divmod(start + time, 10**9))
         is_ros1 = "seq" in store.types["std_msgs/msg/Header"].__dataclass_fields__
         return make("std_msgs/msg/Header", *[7] * is_ros1, stamp, "odom")
 
     for time in range(-30 * 10**6, 6100 * 10**6, 35 * 10**6):
         yaw, still = 0.5 * time / 1e9, make("Vector3", 0, 0, 0)
-        point = make("Point", 2 * math.sin(yaw), 2 - 2 * math.cos(yaw), 0.2)
+        point = make("Point", 2 * math.sin(yaw) + 1e-9 * (start != START), 2 - 2 * math.cos(yaw), 0.2)
         pose = make("Pose", point, make("Quaternion", 0, 0, math.sin(yaw / 2), math.cos(yaw / 2)))
         parts = make("PoseWithCovariance", pose, np.zeros(36)), make("TwistWithCovariance", make("Twist", still, still), np.zeros(36))
         yield time, "/odom", make(ODOMETRY, header(time), "base_link", *parts)
     for frame in range(72):
         time, pixels = frame * 10**9 // 12, np.full((12, 16, 3), (3 * frame, 100, 200), np.uint8)
-        pixels[0, 0] += np.uint8(50 * (compressed == "png" and frame == 0))
         if compressed:
             Image.fromarray(pixels).save(file := io.BytesIO(), compressed, quality=95)
             message = make(COMPRESSED, header(time), compressed, np.frombuffer(file.getvalue(), np.uint8))
@@ -47,11 +46,11 @@ def messages(store, compressed):
 
 def record(writer, store, serialize, compressed):
     with writer:
-        connections = {}
-        for time, topic, message in sorted(messages(store, compressed), key=lambda it: it[0]):
+        connections, start = {}, START + 10**14 * (compressed == "png")
+        for time, topic, message in sorted(messages(store, compressed, start), key=lambda it: it[0]):
             if topic not in connections:
                 connections[topic] = writer.add_connection(topic, message.__msgtype__, typestore=store)
-            writer.write(connections[topic], START + time, serialize(message, message.__msgtype__))
+            writer.write(connections[topic], start + time, serialize(message, message.__msgtype__))
 
 
 def bags():

@@ -11,7 +11,7 @@ use crate::health::{self, Kinship, Named};
 use crate::plot::{BLUE, GREY, ORANGE, Plot, Point};
 use crate::pose::{ActionStats, Pose};
 use crate::split::{Horizon, NAMES_FILE, read_names};
-use crate::trajectory::{Frames, POSES_FILE, mean_spacing, read_poses};
+use crate::trajectory::{Frames, POSES_FILE, mean_spacing, read_any_poses};
 use crate::{frame, listing, progress};
 
 /// How many times the measured spacing may be the configured one, or the other way round.
@@ -83,7 +83,7 @@ impl Census {
         Ok(())
     }
 
-    /// Returns those whose poses can be read.
+    /// Returns those whose poses can be used.
     fn add_all(&mut self, names: Vec<String>, listed_in: &Path, subject: &Subject) -> Vec<(String, Vec<Pose>)> {
         let (bar, before) =
             (progress::bar("Checking trajectories", names.len()), (self.observations, self.problems.len()));
@@ -96,7 +96,7 @@ impl Census {
             let observations = subject.horizon.observations(poses.len()).len();
             self.too_short += usize::from(observations == 0);
             (self.frames, self.observations) = (self.frames + poses.len(), self.observations + observations);
-            readable.push((name.clone(), poses));
+            readable.extend(poses.iter().all(|pose| pose.is_finite()).then(|| (name.clone(), poses)));
         }
         if before == (self.observations, self.problems.len()) {
             let message = "no trajectory here is long enough; lower len_traj_pred or context_size";
@@ -113,7 +113,7 @@ impl Census {
         for (kinship, [tested, trained]) in health::kin(subject.data_folder, &train, &test) {
             let (list, relation) = match kinship {
                 Kinship::Same => (&mut self.problems, "is the same as"),
-                Kinship::SameRecording => (&mut self.warnings, "seems to be a piece of the same recording as"),
+                Kinship::SameRecording => (&mut self.warnings, "seems to be from the same recording as"),
             };
             let message = format!(
                 "it is in the test split and {relation} {trained} of the train split, which flatters the scores"
@@ -171,7 +171,7 @@ fn examine(folder: &Path, has_poses: bool) -> (Option<Vec<Pose>>, Vec<Problem>) 
         Ok(frames) => frames,
         Err(error) => return (None, vec![problem(folder.into(), error.root_cause())]),
     };
-    let poses = if has_poses { read_poses(&pickle) } else { Ok(vec![Pose::default(); frames.count]) };
+    let poses = if has_poses { read_any_poses(&pickle) } else { Ok(vec![Pose::default(); frames.count]) };
     let count = poses.as_ref().map_or(frames.count, Vec::len);
     let unreadable = (0..count).into_par_iter().map(|frame| frames.path(folder, frame)).filter_map(|path| {
         let error = frame::read(&path).err()?;
@@ -193,15 +193,21 @@ fn examine(folder: &Path, has_poses: bool) -> (Option<Vec<Pose>>, Vec<Problem>) 
         Ok(poses) => {
             let surplus = (frames.count > count)
                 .then(|| format!("it has {count} poses, and the frames go up to {}", frames.count - 1));
-            let jump = |frame: usize| {
-                format!("the position jumps {:.2} m to frame {frame}", poses[frame - 1].distance(poses[frame]))
-            };
-            let heading = health::heading_fault(poses).map(|fault| fault.to_string());
-            surplus.into_iter().chain(health::jumps(poses).into_iter().map(jump)).chain(heading).collect()
+            surplus.into_iter().chain(pose_faults(poses)).collect()
         }
     };
     problems.extend(faults.into_iter().map(|fault| problem(pickle.clone(), fault)));
     (poses.ok(), problems)
+}
+
+fn pose_faults(poses: &[Pose]) -> Vec<String> {
+    let (finite, lost): (Vec<_>, Vec<_>) = (0..poses.len()).partition(|&frame| poses[frame].is_finite());
+    let known = Vec::from_iter(finite.iter().map(|&frame| poses[frame]));
+    let lost = lost.first().map(|frame| format!("the pose of frame {frame} is not finite ({} in all)", lost.len()));
+    let jump =
+        |at: usize| format!("the position jumps {:.2} m to frame {}", known[at - 1].distance(known[at]), finite[at]);
+    let heading = health::heading_fault(&known).map(|fault| fault.to_string());
+    lost.into_iter().chain(health::jumps(&known).into_iter().map(jump)).chain(heading).collect()
 }
 
 fn problem(path: PathBuf, message: impl ToString) -> Problem {

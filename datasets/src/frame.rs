@@ -114,10 +114,14 @@ pub fn pillarbox(image: RgbImage) -> RgbImage {
     padded
 }
 
-pub fn write_png(path: &Path, image: &RgbImage) -> Result<()> {
+pub fn to_png(image: &RgbImage) -> Vec<u8> {
     let mut png = Cursor::new(Vec::new());
-    image.write_to(&mut png, ImageFormat::Png)?;
-    crate::atomic::write_file(path, png.get_ref())
+    image.write_to(&mut png, ImageFormat::Png).expect("the picture has pixels, and memory takes them");
+    png.into_inner()
+}
+
+pub fn write_png(path: &Path, image: &RgbImage) -> Result<()> {
+    crate::atomic::write_file(path, &to_png(image))
 }
 
 /// In [−1, 1].

@@ -20,6 +20,7 @@ const LEAST_TRAVEL: f64 = 0.5;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
     Degrees,
+    Clockwise,
     /// The mean angle from the motion to the heading, and their agreement.
     Heading(f64, f64),
 }
@@ -28,6 +29,9 @@ impl fmt::Display for Fault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Fault::Degrees => f.write_str("yaw seems to be in degrees, and must be in radians"),
+            Fault::Clockwise => {
+                f.write_str("the heading disagrees with the motion: yaw seems to run clockwise, and must not")
+            }
             Fault::Heading(angle, agreement) => write!(
                 f,
                 "the heading disagrees with the motion (mean cosine {agreement:.2}, mean angle {:.0}°); yaw must be \
@@ -72,6 +76,7 @@ pub fn heading_fault(poses: &[Pose]) -> Option<Fault> {
     match travels {
         true if largest > PI && in_degrees > LEAST_AGREEMENT.max(along + 0.05) => Some(Fault::Degrees),
         false if largest > TAU && spins => Some(Fault::Degrees),
+        true if agreement(-1.0)[0] > LEAST_AGREEMENT.max(along + 0.05) => Some(Fault::Clockwise),
         true if along < LEAST_AGREEMENT => Some(Fault::Heading(-across.atan2(along), along)),
         _ => None,
     }
@@ -81,7 +86,7 @@ pub fn heading_fault(poses: &[Pose]) -> Option<Fault> {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Kinship {
     Same,
-    /// By their names, such as `run7_0` and `run7_1`.
+    /// By their names, such as `run7_0` and `run7_1`, or by equal poses under other pictures.
     SameRecording,
 }
 
@@ -94,15 +99,17 @@ pub fn kin<'a>(data_folder: &Path, train: &[Named<'a>], test: &[Named<'a>]) -> V
         let folder = data_folder.join(name);
         checksum::of_files(&[Frames::list(&folder).ok()?.path(&folder, 0)]).ok()
     };
-    // A simulator may drive one path through two worlds, so equal poses are only a reason to look at the pictures.
     let tested = HashSet::<_>::from_iter(test.iter().map(|it| fingerprint_of(it.1)));
     let marks = |&(name, poses): &Named| {
         let path = Some(fingerprint_of(poses)).filter(|path| tested.contains(path));
-        let content = path.and_then(|path| Some(path + &first_frame(name)?));
-        let recording = recording_of(name).map(|recording| (Kinship::SameRecording, recording.to_owned()));
-        [Some((Kinship::Same, name.into())), content.map(|content| (Kinship::Same, content)), recording]
-            .into_iter()
-            .flatten()
+        let content = path.clone().and_then(|path| Some(path + &first_frame(name)?));
+        let same = [Some(name.into()), content].into_iter().flatten().map(|mark| (Kinship::Same, mark));
+        same.chain(
+            [path, recording_of(name).map(String::from)]
+                .into_iter()
+                .flatten()
+                .map(|mark| (Kinship::SameRecording, mark)),
+        )
     };
     let trained = HashMap::<_, _>::from_iter(train.iter().flat_map(|it| marks(it).map(|mark| (mark, it.0))));
     test.iter().filter_map(|it| marks(it).find_map(|mark| Some((mark.0, [it.0, *trained.get(&mark)?])))).collect()

@@ -10,7 +10,8 @@ const MAX_TEXT_BYTES: u64 = 256 << 20;
 /// UTF-8, without a byte order mark.
 pub fn read_text(path: &Path) -> Result<String> {
     ensure!(fs::metadata(path)?.len() <= MAX_TEXT_BYTES, "it is larger than the limit of {} MiB", MAX_TEXT_BYTES >> 20);
-    Ok(fs::read_to_string(path)?.trim_start_matches('\u{feff}').into())
+    let text = String::from_utf8(fs::read(path)?).ok().context("it is not UTF-8 text; save it as that")?;
+    Ok(text.trim_start_matches('\u{feff}').into())
 }
 
 /// What a folder holds that is not hidden.

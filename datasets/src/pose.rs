@@ -2,6 +2,7 @@
 
 use std::f64::consts::{PI, TAU};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// A time offset of this many frames is 1 to the model.
@@ -88,7 +89,7 @@ pub fn wrap(angle: f64) -> f64 {
 }
 
 /// The forward and left distances, in waypoint spacings, that the model sees as −1 and 1.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ActionStats {
     pub min: [f64; 2],

@@ -3,6 +3,7 @@
 use std::array::from_fn;
 
 use rand::Rng;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::draws;
@@ -12,7 +13,7 @@ use crate::trajectory::Trajectory;
 const LEAST_VARIANCE: f64 = 1e-18;
 
 /// Of the motion from one frame to the next: forward and left in metres, and the turn in radians.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct MotionPrior {
     pub mean: [f64; 3],

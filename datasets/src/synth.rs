@@ -9,6 +9,7 @@ use image::codecs::jpeg::JpegEncoder;
 use image::{Rgb, RgbImage};
 use rand::RngExt;
 use rayon::prelude::*;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::atomic;
@@ -22,7 +23,7 @@ const HALF_ROOM: f64 = 4.0;
 const HALF_HEIGHT: f64 = 1.2;
 const PANELS_PER_WALL: f64 = 3.0;
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct World {
     pub trajectories: usize,

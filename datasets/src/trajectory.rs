@@ -111,6 +111,15 @@ pub fn frame_path(folder: &Path, frame: usize) -> PathBuf {
 }
 
 pub fn read_poses(path: &Path) -> Result<Vec<Pose>> {
+    let poses = read_any_poses(path)?;
+    if let Some(frame) = poses.iter().position(|pose| !pose.is_finite()) {
+        bail!("the pose of frame {frame} is not finite");
+    }
+    Ok(poses)
+}
+
+/// Finite or not.
+pub fn read_any_poses(path: &Path) -> Result<Vec<Pose>> {
     decode_poses(&nwm_pickle::read_file(path)?)
 }
 
@@ -124,11 +133,7 @@ fn decode_poses(bytes: &[u8]) -> Result<Vec<Pose>> {
         }
     }
     let poses = position.values.chunks_exact(2).zip(yaw.values).map(|(at, yaw)| Pose { x: at[0], y: at[1], yaw });
-    let poses: Vec<Pose> = poses.collect();
-    if let Some(frame) = poses.iter().position(|pose| !pose.is_finite()) {
-        bail!("the pose of frame {frame} is not finite");
-    }
-    Ok(poses)
+    Ok(poses.collect())
 }
 
 pub fn encode_poses(poses: &[Pose]) -> Vec<u8> {
@@ -154,10 +159,10 @@ mod tests {
     }
 
     #[test]
-    fn damage_gives_an_error_or_finite_poses() {
+    fn damage_gives_an_error_or_no_more_poses() {
         let whole = encode_poses(&poses(3));
         assert!((0..whole.len()).all(|len| decode_poses(&whole[..len]).is_err()));
-        assert!(mutations(&whole, 50_000).flat_map(|bytes| decode_poses(&bytes)).flatten().all(Pose::is_finite));
+        assert!(mutations(&whole, 50_000).flat_map(|bytes| decode_poses(&bytes)).all(|poses| poses.len() <= 3));
     }
 
     #[test]

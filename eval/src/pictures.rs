@@ -31,14 +31,14 @@ pub fn sheet(rows: &[Vec<RgbImage>]) -> RgbImage {
     sheet
 }
 
-/// A looping GIF of square pictures, each shown for its seconds but for no less than a tenth.
-pub fn animation<'a>(frames: impl Iterator<Item = (&'a RgbImage, f64)>) -> Result<Vec<u8>> {
+/// A looping GIF of sheets, each shown for its seconds but for no less than a tenth.
+pub fn animation(frames: impl IntoIterator<Item = (RgbImage, f64)>) -> Result<Vec<u8>> {
     let mut gif = Vec::new();
     let mut encoder = GifEncoder::new_with_speed(&mut gif, 10);
     encoder.set_repeat(Repeat::Infinite)?;
     for (image, seconds) in frames {
         let delay = Delay::from_saturating_duration(Duration::from_secs_f64(seconds.abs().clamp(0.1, 60.0)));
-        encoder.encode_frame(Frame::from_parts(legible(image).convert(), 0, 0, delay))?;
+        encoder.encode_frame(Frame::from_parts(image.convert(), 0, 0, delay))?;
     }
     drop(encoder);
     Ok(gif)

@@ -1,5 +1,6 @@
 //! What metres and seconds mean to a model.
 
+use std::f64::consts::TAU;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
@@ -13,6 +14,7 @@ use crate::planning::PaperPrior;
 
 /// A move from where the robot stands, in metres and radians. Left, and a turn to the left, are positive.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Action {
     pub forward: f64,
     pub left: f64,
@@ -63,16 +65,23 @@ impl Robot {
         Ok(())
     }
 
-    /// In the model's units, with the seconds that it takes.
-    pub fn translate(&self, Action { forward, left, turn, seconds }: Action) -> Result<(Move, f64)> {
-        ensure!((forward + left + turn + seconds.unwrap_or(0.0)).is_finite(), "an action must be finite numbers");
-        let (metres, farthest) = (forward.hypot(left), (*self.offsets.end()).max(*self.offsets.start()));
-        let reach = self.spacing * farthest.max(-self.offsets.start()).max(1) as f64;
+    pub fn check_reach(&self, metres: f64) -> Result<()> {
+        let reach = self.spacing * (*self.offsets.end()).max(-self.offsets.start()).max(1) as f64;
         ensure!(
             metres <= 4.0 * reach,
             "a move of {metres:.2} m is far beyond the {reach:.2} m that the model was trained on; split it into several"
         );
-        let usual = ((metres / self.spacing).round() as i64).max(1).clamp(*self.offsets.start(), farthest);
+        Ok(())
+    }
+
+    /// In the model's units, with the seconds that it takes.
+    pub fn translate(&self, Action { forward, left, turn, seconds }: Action) -> Result<(Move, f64)> {
+        ensure!((forward + left + turn + seconds.unwrap_or(0.0)).is_finite(), "an action must be finite numbers");
+        ensure!(turn.abs() <= TAU + 0.1, "a turn of {turn} is more than a circle; give it in radians");
+        self.check_reach(forward.hypot(left))?;
+        let usual =
+            (forward.hypot(left) / self.spacing).max(wrap(turn).abs() / self.prior.deviation[2].max(0.05) / 2.0);
+        let usual = (usual.round() as i64).max(1).clamp(*self.offsets.start(), *self.offsets.end());
         let frames = seconds.map_or(usual, |seconds| self.frames(seconds));
         self.check_horizon(frames)?;
         Ok((self.scale.to_model(Motion { forward, left, turn: wrap(turn) }, frames), frames as f64 / self.fps))

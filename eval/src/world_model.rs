@@ -25,6 +25,13 @@ pub struct Context {
     pub present: RgbImage,
 }
 
+impl Context {
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let latents = self.frames.iter().flat_map(|frame| &frame.mean).flat_map(|value| value.to_le_bytes());
+        latents.chain(self.present.iter().copied()).collect()
+    }
+}
+
 /// Where some actions lead.
 pub struct Prediction {
     /// One after each action.
@@ -51,8 +58,32 @@ impl WorldModel {
     pub fn observe(&mut self, images: &[RgbImage]) -> Result<Context> {
         let (needed, given) = (self.denoiser.model.context, images.len());
         ensure!(given >= needed, "the model needs {needed} context images, oldest first, and was given {given}");
-        let mut frames = images[given - needed..].iter().map(|image| self.square(image)).collect::<Result<Vec<_>>>()?;
-        Ok(Context { frames: self.tokenizer.encode(&frames)?, present: frames.remove(needed - 1) })
+        self.observe_prepared(
+            &images[given - needed..].iter().map(|image| self.square(image)).collect::<Result<Vec<_>>>()?,
+        )
+    }
+
+    /// As [`WorldModel::observe`], for just the frames that the model sees, already at its size.
+    pub fn observe_prepared(&mut self, frames: &[RgbImage]) -> Result<Context> {
+        let size = self.tokenizer.image_size as u32;
+        let fits =
+            frames.len() == self.denoiser.model.context && frames.iter().all(|it| it.dimensions() == (size, size));
+        ensure!(fits, "the model needs {} frames of {size} × {size}", self.denoiser.model.context);
+        Ok(Context { frames: self.tokenizer.encode(frames)?, present: frames[frames.len() - 1].clone() })
+    }
+
+    /// The inverse of [`Context::to_bytes`].
+    pub fn context_from_bytes(&self, bytes: &[u8]) -> Result<Context> {
+        let (model, size) = (self.denoiser.model, self.tokenizer.image_size);
+        let (frame_bytes, foreign) = (4 * model.latent_len(), "the state is not one of this model's");
+        ensure!(bytes.len() == model.context * frame_bytes + 3 * size * size, foreign);
+        let (latents, pixels) = bytes.split_at(model.context * frame_bytes);
+        let floats = |bytes: &[u8]| bytes.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect();
+        let frames = Vec::from_iter(
+            latents.chunks(frame_bytes).map(|it| Posterior { mean: floats(it), log_variance: Vec::new() }),
+        );
+        ensure!(frames.iter().flat_map(|frame| &frame.mean).all(|value| value.is_finite()), foreign);
+        Ok(Context { frames, present: RgbImage::from_raw(size as u32, size as u32, pixels.into()).context(foreign)? })
     }
 
     fn square(&self, image: &RgbImage) -> Result<RgbImage> {

@@ -4,6 +4,7 @@ pub mod checks;
 mod cpu;
 mod engine;
 pub mod gpu;
+pub mod limit;
 mod plan;
 pub mod profile;
 pub mod ranks;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use nwm_kernels::{Activation, Attention, Graph, Layout, Norm, Recorder, Value};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::layers::{dense, weight_and_bias};
@@ -10,7 +11,7 @@ use crate::layers::{dense, weight_and_bias};
 /// A scalar enters the model as this many cosines and sines.
 pub const SCALAR_FEATURES: usize = 256;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Architecture {
     pub depth: usize,

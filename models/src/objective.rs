@@ -5,13 +5,14 @@ use std::sync::LazyLock;
 use nwm_kernels::LossTerms;
 use rand::{Rng, RngExt};
 use rand_distr::StandardNormal;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub const LEVELS: usize = 1000;
 /// The mean of the logit of a flow's time. Leaning toward noise spends the steps where a frame's layout is decided.
 const FLOW_TIME_SHIFT: f32 = 0.8;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Objective {
     /// Predict the noise, and learn the reverse step's variance.

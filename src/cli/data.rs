@@ -11,12 +11,16 @@ use super::{ConfigArgs, Hardware, Output, word};
 #[derive(Subcommand)]
 pub enum DataCommand {
     /// Make a dataset and a config from folders of images or from ROS recordings
+    #[command(after_help = "Example: nwm data import drives/ --out data/robot --fps 5")]
     Import(ImportArgs),
     /// Find all that is wrong with the trajectories of a config, or of a folder, and draw them
+    #[command(after_help = "Example: nwm data check config.yaml --out paths.png")]
     Check(CheckArgs),
     /// Fill the latent cache ahead of training
+    #[command(after_help = "Example: nwm data encode config.yaml")]
     Encode(EncodeArgs),
     /// Generate a dataset of walks through a ray-cast room
+    #[command(after_help = "Example: nwm data synth data/room --trajectories 20")]
     Synth(SynthArgs),
 }
 

@@ -8,6 +8,7 @@ use std::path::PathBuf;
 
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap_complete::Shell;
 use nwm_kernels::{Device, EngineKind};
 use nwm_models::sampler::Method;
 use serde::de::DeserializeOwned;
@@ -20,7 +21,7 @@ pub use train::TrainArgs;
 
 /// Train and evaluate navigation world models.
 #[derive(Parser)]
-#[command(name = "nwm", version)]
+#[command(name = "nwm", version, after_help = "Example: nwm init quickstart && nwm train quickstart.yaml")]
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
@@ -29,26 +30,51 @@ pub struct Cli {
 #[derive(Subcommand)]
 pub enum Command {
     /// Train, or resume the run that the config names
+    #[command(after_help = "Example: nwm train config.yaml --set lr=2e-4 --max-steps 1000")]
     Train(TrainArgs),
     /// Score a checkpoint on held-out trajectories
+    #[command(after_help = "Example: nwm eval logs/run --suite time --metrics perceptual,psnr,fid")]
     Eval(EvalArgs),
     /// Imagine where moves lead
+    #[command(after_help = "Example: nwm predict logs/run --context now.jpg --action 0.4,0,0 --action 0.2,0,0.3")]
     Predict(PredictArgs),
     /// Find the path to a goal picture, or rank paths that another policy proposes
+    #[command(after_help = "Example: nwm plan logs/run --context now.jpg --goal door.jpg --constraint no-reverse")]
     Plan(PlanArgs),
+    /// Drive through a model in a browser, and answer a robot's questions over HTTP
+    #[command(after_help = "Example: nwm serve logs/run --port 8080")]
+    Serve(ServeArgs),
+    /// Write one HTML page about a run, or about several side by side
+    #[command(after_help = "Example: nwm report logs/baseline logs/wider --out both.html")]
+    Report(ReportArgs),
     /// Write a model as one file to share
+    #[command(after_help = "Example: nwm export logs/run --out model.safetensors")]
     Export(ExportArgs),
     /// Score two images, or two folders of them, against each other
+    #[command(after_help = "Example: nwm compare truth/ predictions/ --metrics psnr,ssim")]
     Compare(CompareArgs),
     /// Import, check, encode or generate datasets
     #[command(subcommand)]
+    #[command(after_help = "Example: nwm data import drives/ --out data/robot")]
     Data(DataCommand),
     /// Download the weights that a config needs, for a node without a network
+    #[command(after_help = "Example: nwm fetch config.yaml")]
     Fetch(ConfigArgs),
     /// Show the devices, and check each engine
+    #[command(after_help = "Example: nwm doctor --operations")]
     Doctor(DoctorArgs),
     /// Time a job through the code that the real commands run
+    #[command(after_help = "Example: nwm bench train --model CDiT-B/2 --batch-size 4 --profile")]
     Bench(BenchArgs),
+    /// Write a ready config
+    #[command(after_help = "Example: nwm init quickstart")]
+    Init(InitArgs),
+    /// Print a JSON Schema of configs, for editors
+    #[command(after_help = "Example: nwm schema > nwm.schema.json")]
+    Schema,
+    /// Print a shell's completions
+    #[command(after_help = "Example: nwm completions bash > ~/.local/share/bash-completion/completions/nwm")]
+    Completions { shell: Shell },
 }
 
 /// Reads a flag's value as a config would.
@@ -107,6 +133,38 @@ pub struct ConfigArgs {
     pub config: PathBuf,
     #[command(flatten)]
     pub overrides: Overrides,
+    #[command(flatten)]
+    pub output: Output,
+}
+
+/// Each one's name, its file's name and its text.
+pub const READY_FILES: [(&str, &str, &str); 6] = [
+    ("quickstart", "quickstart.yaml", include_str!("../../configs/quickstart.yaml")),
+    ("cdit_s", "cdit_s.yaml", include_str!("../../configs/cdit_s.yaml")),
+    ("cdit_b", "cdit_b.yaml", include_str!("../../configs/cdit_b.yaml")),
+    ("cdit_l", "cdit_l.yaml", include_str!("../../configs/cdit_l.yaml")),
+    ("cdit_xl", "cdit_xl.yaml", include_str!("../../configs/cdit_xl.yaml")),
+    ("slurm", "slurm.sbatch", include_str!("../../configs/slurm.sbatch")),
+];
+
+#[derive(Args)]
+pub struct InitArgs {
+    #[arg(value_parser = READY_FILES.map(|ready| ready.0))]
+    pub name: String,
+    /// A file that does not exist yet [default: NAME.yaml]
+    #[arg(long, value_name = "FILE")]
+    pub out: Option<PathBuf>,
+    #[command(flatten)]
+    pub output: Output,
+}
+
+#[derive(Args)]
+pub struct ReportArgs {
+    #[arg(required = true, value_name = "RUN")]
+    pub runs: Vec<PathBuf>,
+    /// [default: report.html, in the run's folder if there is one run]
+    #[arg(long, value_name = "FILE")]
+    pub out: Option<PathBuf>,
     #[command(flatten)]
     pub output: Output,
 }

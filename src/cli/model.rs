@@ -187,6 +187,20 @@ pub struct PlanArgs {
 }
 
 #[derive(Args)]
+pub struct ServeArgs {
+    /// The address to listen on. There is no password, so prefer an SSH tunnel to any but loopback
+    #[arg(long, default_value = "127.0.0.1")]
+    pub host: String,
+    /// 0 takes any that is free
+    #[arg(long, default_value_t = 8642)]
+    pub port: u16,
+    #[command(flatten)]
+    pub units: Units,
+    #[command(flatten)]
+    pub model: ModelArgs,
+}
+
+#[derive(Args)]
 pub struct ExportArgs {
     #[arg(long, value_name = "FILE")]
     pub out: PathBuf,

@@ -5,7 +5,7 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use nwm_eval::compare::{self, Comparison};
 use nwm_eval::metrics::{Metric, Scorer};
-use nwm_eval::suites::{PICTURES_FILE, Report, Suite};
+use nwm_eval::suites::{PICTURES_FILE, Report};
 use serde_json::json;
 
 use crate::cli::{CompareArgs, EvalArgs, Evaluation};
@@ -21,12 +21,7 @@ pub fn eval(EvalArgs { evaluation, model, search }: EvalArgs) -> Result<()> {
 }
 
 pub fn summary(report: &Report, pictures: &Path) -> String {
-    let layout = match report.protocol.suite {
-        Suite::Quick => "context | truth | prediction",
-        Suite::Plan => "context | goal | the plan's imagined end",
-        Suite::Time | Suite::Rollout => "truth above prediction",
-    };
-    format!("{report}\nPictures ({layout}): {}", pictures.display())
+    format!("{report}\nPictures ({}): {}", report.protocol.suite.picture_layout(), pictures.display())
 }
 
 pub fn compare(args: CompareArgs) -> Result<()> {

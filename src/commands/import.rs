@@ -54,7 +54,9 @@ pub fn import(args: ImportArgs) -> Result<()> {
         spacing.map(|spacing| format!("Frames are {spacing:.3} m apart, and goals up to {horizon} frames away")),
     );
     if spacing.is_some() && !recordings.iter().any(|recording| recording.held_out) {
-        lines.push("Warning: there is no test split, since that takes a second, different recording".into());
+        lines.push(
+            "Warning: there is no test split, since that takes a second drive that is long enough for a goal".into(),
+        );
     }
     let (mut json, config) = (json!(imported), args.out.join(CONFIG_FILE));
     json["config"] = json!(config);

@@ -6,6 +6,7 @@ mod doctor;
 mod eval;
 mod imagine;
 mod import;
+mod setup;
 
 use anyhow::Result;
 use nwm_eval::metrics::Scorer;
@@ -15,10 +16,10 @@ use nwm_models::tensor_file::TensorFile;
 use nwm_models::vae::{VaeConfig, WEIGHTS_FILE};
 use serde_json::json;
 
-use crate::cli::{Command, ConfigArgs, DataCommand, TrainArgs};
+use crate::cli::{Command, ConfigArgs, DataCommand, ReportArgs, TrainArgs};
 use crate::config::Config;
 use crate::train::{Finished, start};
-use crate::{hub, launch};
+use crate::{hub, launch, report, serve};
 
 pub fn run(command: Command) -> Result<()> {
     match command {
@@ -32,6 +33,11 @@ pub fn run(command: Command) -> Result<()> {
         Command::Data(DataCommand::Check(args)) => data::check(args),
         Command::Data(DataCommand::Encode(args)) => data::encode(args),
         Command::Data(DataCommand::Synth(args)) => data::synth(args),
+        Command::Serve(args) => serve::serve(args),
+        Command::Report(args) => report(args),
+        Command::Init(args) => setup::init(args),
+        Command::Schema => setup::schema(),
+        Command::Completions { shell } => setup::completions(shell),
         Command::Fetch(args) => fetch(args),
         Command::Doctor(args) => doctor::doctor(args),
         Command::Bench(args) => bench::bench(args),
@@ -45,14 +51,26 @@ fn train(args: TrainArgs) -> Result<()> {
         let (run, learner) = start(config, engine, team, args.allow_changes)?;
         Ok(Some(run.train(learner)?).filter(|_| team.ranks.leads()))
     });
-    let Some(Finished { step, checkpoint, evaluation }) = finished? else { return Ok(()) };
+    let Some(Finished { step, checkpoint, report: page, evaluation }) = finished? else { return Ok(()) };
 
     let (report, pictures) = evaluation.map(|(report, folder)| (report, folder.join(PICTURES_FILE))).unzip();
     let mut text = format!("Trained to step {step}: {}", checkpoint.display());
     if let (Some(report), Some(pictures)) = (&report, &pictures) {
         text += &format!("\n{}", eval::summary(report, pictures));
     }
-    args.output.print(&json!({ "step": step, "checkpoint": checkpoint, "pictures": pictures, "eval": report }), text)
+    text += &format!("\nReport: {}", page.display());
+    args.output.print(
+        &json!({ "step": step, "checkpoint": checkpoint, "report": page, "pictures": pictures, "eval": report }),
+        text,
+    )
+}
+
+fn report(ReportArgs { runs, out, output }: ReportArgs) -> Result<()> {
+    let out = out.unwrap_or_else(|| {
+        if let [run] = &runs[..] { run.join(report::REPORT_FILE) } else { report::REPORT_FILE.into() }
+    });
+    report::write(&runs, &out)?;
+    output.print(&json!({ "report": out }), format!("Wrote {}", out.display()))
 }
 
 fn fetch(args: ConfigArgs) -> Result<()> {

@@ -10,9 +10,8 @@ use serde_json::{Value, json};
 
 use super::{Config, Override, TokenizerChoice, dotted};
 
-const DEFAULTS: &str = include_str!("defaults.yaml");
 /// Upstream's configs have these, and nothing reads them.
-const IDLE_KEYS: [&str; 3] = ["train", "use_wandb", "cross_attend"];
+pub(super) const IDLE_KEYS: [&str; 3] = ["train", "use_wandb", "cross_attend"];
 /// Metres between frames in upstream's datasets.
 const KNOWN_SPACINGS: [(&str, f64); 5] =
     [("recon", 0.25), ("scand", 0.38), ("tartan_drive", 0.72), ("sacson", 0.255), ("go_stanford", 0.12)];
@@ -64,7 +63,7 @@ impl Config {
             *slot = value.clone();
             expand_preset(&mut given)?;
         }
-        let mut tree: Value = serde_saphyr::from_str(DEFAULTS)?;
+        let mut tree = defaults();
         for group in ["datasets", "eval_datasets"] {
             for name in
                 given[group].as_object().into_iter().flatten().filter(|(_, it)| !it.is_null()).map(|(name, _)| name)
@@ -114,6 +113,10 @@ impl Config {
         }
         Ok(())
     }
+}
+
+pub(super) fn defaults() -> Value {
+    serde_saphyr::from_str(include_str!("defaults.yaml")).expect("the defaults are valid")
 }
 
 fn read_yaml(path: &Path) -> Result<Value> {
@@ -200,6 +203,5 @@ fn explain(error: serde_path_to_error::Error<serde_json::Error>) -> anyhow::Erro
 
 /// The dotted keys of the defaults' groups, such as `adamw.eps`.
 fn grouped_keys() -> Vec<String> {
-    let defaults: Value = serde_saphyr::from_str(DEFAULTS).expect("the defaults are valid");
-    dotted(&defaults).into_keys().filter(|key| key.contains('.')).collect()
+    dotted(&defaults()).into_keys().filter(|key| key.contains('.')).collect()
 }

@@ -2,6 +2,7 @@
 
 mod load;
 mod optimizer;
+mod schema;
 mod validate;
 mod values;
 
@@ -19,10 +20,12 @@ use nwm_kernels::Precision;
 use nwm_models::cdit::{Architecture, Cdit};
 use nwm_models::objective::Objective;
 use nwm_models::sampler::{Method, Sampler};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use optimizer::{AdamW, Ema, Schedule};
+pub use schema::schema;
 pub use values::{Auto, Override, TokenizerChoice, dotted, is_path_key};
 
 pub type PrecisionChoice = Auto<Precision>;
@@ -30,7 +33,7 @@ pub type PrecisionChoice = Auto<Precision>;
 /// Attention grows with the square of this.
 const MAX_TOKENS: usize = 16_384;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Config {
     pub run_name: String,
@@ -39,25 +42,36 @@ pub struct Config {
 
     pub model: Architecture,
     pub objective: Objective,
+    /// `sd-vae`, `pixels`, or a folder that holds a VAE.
+    #[schemars(with = "String")]
     pub tokenizer: TokenizerChoice,
+    /// Of the square that a frame is squeezed to, in pixels.
     pub image_size: usize,
+    /// Frames that a prediction sees.
     pub context_size: usize,
+    #[schemars(with = "String", extend("enum" = ["auto", "bf16", "f32", null]))]
     pub precision: PrecisionChoice,
+    /// Weights to fine-tune, with a new step, optimizer and EMA.
     pub init_from: Option<PathBuf>,
+    /// A checkpoint to go on from, with its step and optimizer.
     pub from_checkpoint: Option<PathBuf>,
 
     pub datasets: BTreeMap<String, Dataset>,
     pub distance: Distance,
     pub len_traj_pred: usize,
+    /// Whether distances are divided by the spacing.
     pub normalize: bool,
     pub action_stats: ActionStats,
     pub num_workers: usize,
 
+    /// The most observations in one pass of one rank.
     pub batch_size: usize,
+    /// Observations in a step, over all ranks.
     pub global_batch_size: Option<usize>,
     pub lr: f64,
     pub lr_schedule: Schedule,
     pub adamw: AdamW,
+    /// The largest gradient norm. 0 turns clipping off.
     pub grad_clip_val: f64,
     pub ema: Ema,
     pub seed: u64,
@@ -67,6 +81,7 @@ pub struct Config {
     pub log_every: u64,
     pub ckpt_every: u64,
     pub checkpoints: Retention,
+    /// 0 turns evaluation off.
     pub eval_every: u64,
     pub eval: Evaluation,
     pub timeouts: Timeouts,
@@ -83,7 +98,7 @@ pub struct Config {
     trajectory_eval_context_size: Option<usize>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Dataset {
     /// Empty in an exported model's config, and until a `synth` dataset is given its folder.
@@ -92,16 +107,19 @@ pub struct Dataset {
     pub train: Option<PathBuf>,
     pub test: Option<PathBuf>,
     pub synth: Option<World>,
-    #[serde(default = "four")]
+    #[serde(default = "four::<usize>")]
     pub goals_per_obs: usize,
+    /// How often an epoch visits each observation.
     #[serde(default = "one")]
     pub weight: f64,
+    /// False for footage, which trains without actions.
     #[serde(default = "yes")]
     pub poses: bool,
     pub distance: Option<Distance>,
     pub len_traj_pred: Option<usize>,
+    /// Metres in one unit of an action.
     pub metric_waypoint_spacing: Option<f64>,
-    #[serde(default = "four")]
+    #[serde(default = "four::<f64>")]
     pub fps: f64,
     pub motion_prior: Option<MotionPrior>,
     pub planning_prior: Option<PaperPrior>,
@@ -120,21 +138,21 @@ fn four<T: From<u8>>() -> T {
 }
 
 /// The nearest and farthest goals, in frames.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Distance {
     pub min_dist_cat: i32,
     pub max_dist_cat: i32,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Retention {
     pub keep_last: usize,
     pub keep_every: Option<u64>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Evaluation {
     pub samples: usize,
@@ -146,7 +164,7 @@ pub struct Evaluation {
 }
 
 /// In seconds.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Timeouts {
     pub join: u64,

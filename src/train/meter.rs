@@ -7,6 +7,7 @@ use nwm_kernels::StepReport;
 use serde_json::json;
 
 use super::Run;
+use super::gauge::Gauge;
 use crate::Failure;
 use crate::checkpoint::Progress;
 use crate::launch::Team;
@@ -19,21 +20,24 @@ pub struct Meter {
     samples: usize,
     reports: Vec<StepReport>,
     skipped_in_a_row: usize,
+    gauge: Gauge,
 }
 
 impl Meter {
-    pub fn new() -> Self {
-        Self { since: Instant::now(), samples: 0, reports: Vec::new(), skipped_in_a_row: 0 }
+    pub fn new(gauge: Gauge) -> Self {
+        Self { since: Instant::now(), samples: 0, reports: Vec::new(), skipped_in_a_row: 0, gauge }
     }
 
     pub fn count(&mut self, samples: usize) {
         self.samples += samples;
+        self.gauge.step(samples);
     }
 
     /// Leaves `other_work` out of the training speed.
     pub fn pause<T>(&mut self, other_work: impl FnOnce() -> T) -> T {
         let (started, result) = (Instant::now(), other_work());
         self.since += started.elapsed();
+        self.gauge.restart();
         result
     }
 
@@ -44,6 +48,7 @@ impl Meter {
         for (step, report) in reports.iter_mut().enumerate() {
             report.loss = shares.iter().map(|losses| f32::from_bits(losses[step])).sum();
         }
+        self.gauge.note_losses(reports.iter().map(|report| report.loss));
         self.reports.extend(&reports);
         for report in reports {
             self.skipped_in_a_row = if report.gradient_norm.is_finite() { 0 } else { self.skipped_in_a_row + 1 };
@@ -77,15 +82,18 @@ impl Meter {
         run.folder.say(&format!(
             "(step={step:07}) Train Loss: {loss:.4}, Train Steps/Sec: {steps_per_sec:.2}, Samples/Sec: {samples_per_sec:.2}"
         ));
-        run.folder.record(&json!({
-            "step": step,
-            "loss": loss,
-            "samples_per_sec": samples_per_sec,
-            "grad_norm": mean(|report| report.gradient_norm),
-            "lr": run.config.update(step).rate,
-            "epoch": observations_seen as f64 / run.batches.set.observations() as f64,
-            "skipped_steps": skipped,
-        }));
+        run.folder.record(
+            step,
+            &json!({
+                "step": step,
+                "loss": loss,
+                "samples_per_sec": samples_per_sec,
+                "grad_norm": mean(|report| report.gradient_norm),
+                "lr": run.config.update(step).rate,
+                "epoch": observations_seen as f64 / run.batches.set.observations() as f64,
+                "skipped_steps": skipped,
+            }),
+        );
         if skipped > 0 {
             run.folder.say(&format!("Warning: {skipped} steps were skipped, because their gradients were not finite"));
         }

@@ -1,9 +1,11 @@
 //! The training loop.
 
 pub mod batches;
+mod events;
+mod gauge;
 mod meter;
 mod origin;
-mod run_folder;
+pub mod run_folder;
 mod saver;
 mod start;
 
@@ -14,14 +16,15 @@ use std::time::Instant;
 use anyhow::{Context, Result, bail};
 use nwm_datasets::prefetch::prefetch;
 use nwm_eval::suites::{QuickSuite, Report};
-use nwm_kernels::{Buffer, Update};
+use nwm_kernels::{Buffer, Device, Update};
 use nwm_models::denoiser::Denoiser;
 
-use crate::checkpoint::{Fingerprints, Progress, step_name};
+use crate::checkpoint::{Fingerprints, Progress};
 use crate::config::Config;
 use crate::launch::{Team, abandon, catch_signals};
 use crate::{Failure, Signalled};
 use batches::{Batches, StepBatch};
+use gauge::Gauge;
 use meter::Meter;
 use run_folder::RunFolder;
 use saver::Saver;
@@ -34,6 +37,9 @@ pub struct Run<'a> {
     folder: RunFolder,
     batches: Batches,
     fingerprints: Fingerprints,
+    device: Device,
+    /// The samples a second that the hardware allows, if a terminal is there to show it.
+    limit: Option<f64>,
 }
 
 /// What training changes.
@@ -46,6 +52,7 @@ pub struct Learner {
 pub struct Finished {
     pub step: u64,
     pub checkpoint: PathBuf,
+    pub report: PathBuf,
     /// On rank 0, with the folder that it was saved in.
     pub evaluation: Option<(Report, PathBuf)>,
 }
@@ -62,7 +69,10 @@ impl Run<'_> {
         }
 
         thread::scope(|scope| {
-            let (mut saver, mut meter) = (Saver::new(self, scope, learner.denoiser.model.layout()), Meter::new());
+            let (mut saver, mut meter) = (
+                Saver::new(self, scope, learner.denoiser.model.layout()),
+                Meter::new(Gauge::new(self, [from.step, last])),
+            );
             let batches = prefetch(scope, config.loader_threads(), 0..last - from.step, &load);
             let learned = self.learn(&mut learner, batches, last, &mut saver, &mut meter);
             // What was learned is kept, unless it is what went wrong, or the other ranks are not here to help.
@@ -79,7 +89,10 @@ impl Run<'_> {
             self.folder.say(&format!("Stopped at step {step} by signal {signal}. The same command resumes."));
             bail!(Signalled(signal));
         }
-        Ok(Finished { step, checkpoint: self.folder.shelf.path_of(step), evaluation })
+        if evaluation.is_none() && self.team.ranks.leads() {
+            self.folder.refresh_report()?;
+        }
+        Ok(Finished { step, report: self.folder.report(), checkpoint: self.folder.shelf.path_of(step), evaluation })
     }
 
     /// Until the batches end or a signal comes.
@@ -108,7 +121,8 @@ impl Run<'_> {
 
             let due = |every| step < last && step.is_multiple_of(every);
             let logs = due(config.log_every) || step == last;
-            if logs || due(config.ckpt_every) {
+            // A GPU has to be waited for to tell its loss.
+            if logs || due(config.ckpt_every) || self.device == Device::Cpu {
                 meter.take(self.team, learner.denoiser.network.reports()?, step == last)?;
             }
             if logs {
@@ -151,8 +165,7 @@ impl Run<'_> {
         let Some(report) = report.context(Failure(format!("the evaluation of step {step} failed")))? else {
             return Ok(None);
         };
-        let folder = self.folder.evaluations().join(step_name(step));
-        report.save(&folder)?;
+        let folder = self.folder.record_evaluation(step, &report)?;
         let name = self.config.eval.metrics[0].name();
         let (score, seconds) = (report.overall.metrics[&name], started.elapsed().as_secs_f64());
         self.folder

@@ -1,4 +1,4 @@
-//! A run's folder: its lock, its log and its metrics.
+//! A run's folder: its lock, its log, its metrics and its report.
 
 use std::fs::{self, File, TryLockError};
 use std::io::Write;
@@ -7,15 +7,19 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::HumanBytes;
 use nwm_datasets::atomic;
+use nwm_eval::suites::Report;
 use nwm_kernels::Layout;
 use serde_json::Value;
 
-use crate::checkpoint::Shelf;
+use super::events::Events;
+use crate::checkpoint::{Shelf, step_name};
 use crate::config::Config;
 use crate::log;
+use crate::report::{self, REPORT_FILE};
 
-const METRICS_FILE: &str = "metrics.jsonl";
-const CONFIG_FILE: &str = "config.yaml";
+pub const EVALUATIONS: &str = "eval";
+pub const METRICS_FILE: &str = "metrics.jsonl";
+pub const CONFIG_FILE: &str = "config.yaml";
 const CONFIG_HEADING: &str = "# Every setting of this run. nwm writes this file anew at each start.\n";
 
 pub struct RunFolder {
@@ -23,12 +27,14 @@ pub struct RunFolder {
     pub shelf: Shelf,
     /// Also the lock, which the system releases however the process ends. Only rank 0 has it, and only it writes.
     log: Option<File>,
+    /// On rank 0, once the run has begun.
+    events: Option<Events>,
 }
 
 impl RunFolder {
     /// For the ranks after 0.
     pub fn watch(path: PathBuf) -> Self {
-        Self { shelf: Shelf::of_run(&path), path, log: None }
+        Self { shelf: Shelf::of_run(&path), path, log: None, events: None }
     }
 
     /// Changes nothing that is already there.
@@ -49,7 +55,7 @@ impl RunFolder {
             config.display()
         );
         atomic::try_folder(&shelf.folder)?;
-        let folder = Self { path, shelf, log: Some(log) };
+        let folder = Self { path, shelf, log: Some(log), events: None };
         if let Err(error) = locked {
             folder
                 .say(&format!("Warning: this file system has no locks ({error}), so a second run would go unnoticed"));
@@ -58,7 +64,7 @@ impl RunFolder {
     }
 
     pub fn evaluations(&self) -> PathBuf {
-        self.path.join("eval")
+        self.path.join(EVALUATIONS)
     }
 
     /// Refuses a disk that cannot take one checkpoint, and warns of one that cannot take all that are to be kept.
@@ -81,7 +87,7 @@ impl RunFolder {
     }
 
     /// Records the settings, and sets aside the metrics of steps that will be taken again.
-    pub fn begin(&self, config: &Config, step: u64) -> Result<()> {
+    pub fn begin(&mut self, config: &Config, step: u64) -> Result<()> {
         let settings = CONFIG_HEADING.to_owned() + &serde_saphyr::to_string(&config.to_tree()?)?;
         atomic::write_file(&self.path.join(CONFIG_FILE), settings.as_bytes())?;
         let path = self.path.join(METRICS_FILE);
@@ -96,6 +102,7 @@ impl RunFolder {
             lines.flat_map(serde_json::from_slice).partition(|line: &Value| line["step"].as_u64() <= Some(step));
         abandoned.iter().for_each(|line| self.append("metrics.abandoned.jsonl", line));
         atomic::write_file(&path, String::from_iter(kept.iter().map(|line| format!("{line}\n"))).as_bytes())?;
+        self.events = Some(Events::create(&self.path.join("tensorboard"), step).context("cannot start an event file")?);
         self.shelf.tidy()
     }
 
@@ -107,10 +114,35 @@ impl RunFolder {
         let _ = log.write_all(format!("{line}\n").as_bytes());
     }
 
-    pub fn record(&self, metrics: &Value) {
-        if self.log.is_some() {
-            self.append(METRICS_FILE, metrics);
+    pub fn record(&self, step: u64, metrics: &Value) {
+        let Some(events) = &self.events else { return };
+        self.append(METRICS_FILE, metrics);
+        let scalars = metrics.as_object().into_iter().flatten().filter(|(key, _)| *key != "step");
+        // The line in metrics.jsonl has failed too, and said so.
+        let _ =
+            events.scalars(step, scalars.filter_map(|(key, value)| Some((format!("train/{key}"), value.as_f64()?))));
+    }
+
+    /// Saves an evaluation, and returns its folder.
+    pub fn record_evaluation(&self, step: u64, report: &Report) -> Result<PathBuf> {
+        let folder = self.evaluations().join(step_name(step));
+        report.save(&folder)?;
+        let baselines = report.overall.baselines.iter().map(|(name, scores)| (format!("_{name}"), scores));
+        for (events, (suffix, scores)) in
+            self.events.iter().cycle().zip([(String::new(), &report.overall.metrics)].into_iter().chain(baselines))
+        {
+            events.scalars(step, scores.iter().map(|(metric, &score)| (format!("eval/{metric}{suffix}"), score)))?;
         }
+        self.events.iter().try_for_each(|events| events.image(step, "eval/pictures", &report.sheet))?;
+        self.refresh_report().map(|()| folder)
+    }
+
+    pub fn report(&self) -> PathBuf {
+        self.path.join(REPORT_FILE)
+    }
+
+    pub fn refresh_report(&self) -> Result<()> {
+        report::write(std::slice::from_ref(&self.path), &self.report())
     }
 
     fn append(&self, name: &str, metrics: &Value) {

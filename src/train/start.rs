@@ -1,10 +1,13 @@
 //! Everything before step 1. Whatever a later step needs is opened and tried here, cheapest first.
 
+use std::io::{IsTerminal, stderr};
+
 use anyhow::{Context, Result};
 use nwm_datasets::cache::Scrutiny;
 use nwm_datasets::health::{self, Named};
 use nwm_datasets::split::Split;
-use nwm_kernels::{Buffer, Engine};
+use nwm_kernels::{Buffer, Engine, limit};
+use nwm_models::denoiser::training_graph;
 use serde_json::json;
 
 use super::batches::{Batches, Recipe};
@@ -37,7 +40,7 @@ pub fn start(mut config: Config, engine: Engine, team: &Team, allow_changes: boo
     let data = json!({ "the VAE": fingerprints.tokenizer, "the training data": fingerprints.datasets.values().collect::<Vec<_>>(), "the test data": held_out });
     same_everywhere(ranks, &data)?;
 
-    let folder =
+    let mut folder =
         if ranks.leads() { RunFolder::lock(config.run_folder())? } else { RunFolder::watch(config.run_folder()) };
     same_folder(ranks, &config.run_folder(), "results_dir")?;
     same_folder(ranks, &config.cache_dir(), "cache_dir")?;
@@ -60,6 +63,9 @@ pub fn start(mut config: Config, engine: Engine, team: &Team, allow_changes: boo
     folder.say(&format!("Memory for {}", plan.summary));
     describe_data(&config, &training.splits, &testing).iter().for_each(|line| folder.say(line));
     ranks.by_leader(|| folder.check_room(&model.layout(), config.checkpoints.keep_last))?;
+    let flops = 3.0 * limit::flops(&training_graph(&model, plan.shape, false)) / plan.shape.samples as f64;
+    let limit = (ranks.leads() && stderr().is_terminal()).then(|| limit::measure(engine).ok()).flatten();
+    let limit = limit.map(|limit| limit * ranks.count() as f64 / flops);
     team.watch_for_stalls(config.timeouts.stall);
     let mut denoiser = origin.load(model, config.seed, engine, ranks)?;
     denoiser.reserve(plan.shape, plan.recompute)?;
@@ -80,7 +86,10 @@ pub fn start(mut config: Config, engine: Engine, team: &Team, allow_changes: boo
     }
     ranks.by_leader(|| folder.begin(&config, progress.step))?;
     let batches = Batches { set, recipe: Recipe::new(&config, model, plan.shape), size };
-    Ok((Run { team, config, folder, batches, fingerprints }, Learner { denoiser, progress, suite }))
+    Ok((
+        Run { team, config, folder, batches, fingerprints, device: engine.device(), limit },
+        Learner { denoiser, progress, suite },
+    ))
 }
 
 fn describe_data(config: &Config, training: &Splits, testing: &Splits) -> Vec<String> {

@@ -74,6 +74,13 @@ fn check_finds_every_problem_in_one_pass() {
 }
 
 #[test]
+fn a_run_that_tests_on_its_training_data_says_so() {
+    let lab = Lab::new();
+    lab.run("train config.yaml --max-steps 1 --set datasets.room.test=room/splits/train");
+    assert!(lab.text("out/run/log.txt").contains("4 test trajectories of room seem to share a recording"));
+}
+
+#[test]
 fn frames_by_other_names_links_and_hidden_files_train_alike() {
     let (lab, walk) = (Lab::new(), |name: &str| format!("room/frames/walk_00001/{name}"));
     lab.run("train config.yaml --max-steps 9");

@@ -81,11 +81,16 @@ fn a_plan_that_is_ranked_has_its_own_cost() {
 fn a_question_that_cannot_be_answered_is_named() {
     let lab = trained();
     lab.write("paths.json", "[[[0.1, 0.0]], [[1, 2, 3, 4]]]");
+    lab.write("far.json", "[[[20, 0], [40, 0]]]");
     lab.write("dream/0.png", lab.read("room/frames/walk_00004/0.jpg"));
     for (line, words) in [
         ("predict out/run --context dream/0.png --action 0.1,0,0".into(), &["needs 2 context images", "given 1"][..]),
         (format!("predict out/run {CONTEXT} --action 0.1,0,0 --action 0.1,0,0,3"), &["action 2", "3 s", "trained on"]),
         (format!("predict out/run {CONTEXT} --action 30,0,0"), &["30.00 m", "trained on"]),
+        (format!("predict out/run {CONTEXT} --action 0,0,90"), &["radians"]),
+        (format!("predict out/run {CONTEXT} --action 0,0,0 --out dream"), &["overwrite dream/0.png"]),
+        ("predict out/run --context a/10.jpg a/9.jpg --action 0,0,0".into(), &["oldest first"]),
+        (format!("plan out/run {CONTEXT} {GOAL} --candidates far.json"), &["candidate 0", "metres"]),
         (format!("predict out/run {CONTEXT} --action 1,0"), &["FORWARD_M,LEFT_M,TURN_RAD"]),
         (format!("predict out/run {CONTEXT} --action nan,0,0"), &["finite"]),
         (format!("predict out/run {CONTEXT} --action 0,0,0 --spacing 0"), &["spacing"]),

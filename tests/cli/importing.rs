@@ -85,21 +85,23 @@ fn every_kind_of_ros_recording_imports_and_trains() {
         assert!(pixel.0.iter().zip([90, 100, 200]).all(|(a, b)| a.abs_diff(b) <= 1), "{name}: {pixel:?}");
     }
     assert!((number(&report["spacing"]) - 0.25).abs() < 0.01);
-    // The others are one drive several times over.
+    // The others are one drive several times over, and this one was on another day.
     assert_eq!(lab.text("made/splits/test/traj_names.txt"), "LZ4\n");
     assert_eq!(lab.json("data check made/config.yaml --out check.png")["warnings"], json!([]));
     assert_eq!(lab.json(&format!("train made/config.yaml {TINY}"))["eval"]["step"], 2);
 
     lab.fails("data import bags/NONE.bag --image-topic /rear --out other", 2, &["/camera/depth, /camera/image"]);
     lab.fails("data import bags/NONE.bag --image-topic /camera/depth --out other", 2, &["depth images"]);
-    for file in [
-        "LZ4.bag",
-        "MCAP-STORAGE/MCAP-STORAGE.mcap",
-        "SQLITE3-NONE/SQLITE3-NONE.db3",
-        "SQLITE3-FILE/SQLITE3-FILE.db3.zstd",
-    ] {
-        lab.edit(&format!("bags/{file}"), |bytes| bytes.truncate(bytes.len() * 2 / 3));
-        lab.fails(&format!("data import bags/{file} --out other"), 2, &[file]);
+    for file in
+        ["LZ4.bag", "MCAP-NONE/MCAP-NONE.mcap", "SQLITE3-NONE/SQLITE3-NONE.db3", "SQLITE3-FILE/SQLITE3-FILE.db3.zstd"]
+    {
+        lab.edit(&format!("bags/{file}"), |bytes| bytes.truncate(bytes.len() * 4 / 5));
+        match file.contains("db3") {
+            true => drop(lab.fails(&format!("data import bags/{file} --out other"), 2, &[file])),
+            false => {
+                assert!(lab.run(&format!("data import bags/{file} --out saved-{}", &file[..3])).contains("cut short"))
+            }
+        }
     }
     assert!(!lab.list("").iter().any(|name| name.contains("other")));
 }
@@ -220,4 +222,42 @@ fn an_interrupted_import_leaves_no_dataset_and_runs_again() {
     fs::rename(lab.path("held"), lab.path("second/19.png")).unwrap();
     lab.run(import);
     assert!(lab.list("made/frames") == ["first", "second"] && !lab.path(".partial-made").exists());
+}
+
+#[test]
+fn one_drive_is_never_on_both_sides_of_the_split() {
+    let (lab, stamp) =
+        (Lab::new(), |seconds: f64| move |frame: usize| format!("{:.2}.png", 1.7e9 + seconds + frame as f64 / 4.0));
+    record(&lab, "runs/a/images", &drive(&[(20, 0.2, 0.01)]), stamp(0.0));
+    fs::rename(lab.path("runs/a/images/poses.csv"), lab.path("runs/a/poses.csv")).unwrap();
+    record(&lab, "runs/a/depth", &drive(&[(20, 0.2, 0.01)]), stamp(0.0));
+    record(&lab, "runs/b_first_part", &drive(&[(20, 0.2, 0.02)]), stamp(900.0));
+    record(&lab, "runs/c_left", &drive(&[(40, 0.2, 0.03)]), |frame| format!("{frame}.png"));
+    record(&lab, "runs/d_right", &drive(&[(40, 0.2, 0.03)]), |frame| format!("{frame}.jpg"));
+    record(&lab, "runs/e_second_part", &drive(&[(30, 0.2, 0.04)]), stamp(906.0));
+    record(&lab, "runs/f_short", &drive(&[(9, 0.2, 0.05)]), |frame| format!("{frame}.png"));
+    assert_eq!(lab.json("data import runs --out made")["horizon"], 8);
+    assert_eq!(lab.text("made/splits/test/traj_names.txt"), "b_first_part\ne_second_part\n");
+    assert_eq!(lab.text("made/splits/train/traj_names.txt"), "images\nc_left\nd_right\nf_short\n");
+}
+
+#[test]
+fn rows_that_name_their_images_keep_their_times_or_are_refused() {
+    let lab = Lab::new();
+    record(&lab, "run", &drive(&[(100, 0.05, 0.0)]), |frame| format!("{frame}.png"));
+    let table = |rows: std::ops::Range<usize>, time: fn(usize) -> usize| {
+        let row = |frame| {
+            format!("{frame},{},{},{},0,0\n", time(frame) / 20, time(frame) % 20 * 50_000_000, frame as f64 / 20.0)
+        };
+        lab.write("run/poses.csv", format!("frame,sec,nanosec,x,y,yaw\n{}", String::from_iter(rows.map(row))));
+    };
+    table(1..101, |frame| frame);
+    lab.fails("data import run --out made", 2, &["counted from 1"]);
+    table(0..100, |frame| frame % 50);
+    lab.fails("data import run --out made", 2, &["clock goes back from 2.450 to 0.000"]);
+    table(0..98, |frame| frame);
+    assert_eq!(
+        lab.json("data import run --out made")["recordings"][0]["dropped"],
+        json!({ "resampled": 78, "no_pose": 2 })
+    );
 }

@@ -106,6 +106,7 @@ fn what_cannot_be_scored_is_named() {
     let lab = trained();
     for (options, words) in [
         ("--suite time --seconds 4", &["4 s", "trained on", "-0.5 to 2 s"][..]),
+        ("--suite time --seconds 0.3", &["0.3 s", "whole number"]),
         ("--suite rollout --seconds 16", &["16 s", "18 frames"]),
         ("--suite plan --horizon 16 --stride 16", &["16 frames", "trained on", "--stride"]),
         ("--suite plan --horizon 24", &["24 frames", "--horizon"]),

@@ -53,15 +53,19 @@ pub fn flatten(placements: &[Placement], body: Option<Body>) -> (Vec<Pose>, Stri
     let choices = bodies.flat_map(|body| [(body, Body::Camera), (body, Body::Robot)]);
     let (body, world) = choices.max_by(|a, b| fit(a).total_cmp(&fit(b))).expect("there is a choice");
 
-    let ([forward, ..], [north, west, _]) = (body.forward_left_up(), world.forward_left_up());
+    let ([forward, ..], [north, west, sky]) = (body.forward_left_up(), world.forward_left_up());
     let flat = |Placement { position, rotation }: &Placement| {
         let ahead = rotation * forward;
         Pose { x: position.dot(&north), y: position.dot(&west), yaw: ahead.dot(&west).atan2(ahead.dot(&north)) }
     };
+    let steps = || known.windows(2).map(|pair| pair[1].position - pair[0].position);
+    let climbs =
+        steps().map(|step| step.dot(&sky).abs()).sum::<f64>() > 0.25 * steps().map(|step| step.norm()).sum::<f64>();
+    let warning = if climbs { ". Warning: much of the motion is up or down, and is left out" } else { "" };
     let [body, world] =
         [(body, ["a robot's axes (x forward)", "a camera's axes (z forward)"]), (world, ["z up", "y down"])]
             .map(|(kind, names)| names[usize::from(kind == Body::Camera)]);
-    (placements.iter().map(flat).collect(), format!("read as {body} in a world with {world}"))
+    (placements.iter().map(flat).collect(), format!("read as {body} in a world with {world}{warning}"))
 }
 
 #[cfg(test)]

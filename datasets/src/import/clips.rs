@@ -51,11 +51,12 @@ pub struct Shot {
 pub struct Clips {
     pub clips: Vec<Vec<Shot>>,
     pub dropped: BTreeMap<Loss, usize>,
+    pub notes: Vec<String>,
 }
 
 impl Clips {
     pub fn cut(timeline: &Timeline, settings: &Settings) -> Result<Clips> {
-        check_clocks(timeline, settings.fps)?;
+        let notes = Vec::from_iter(check_clocks(timeline, settings.fps)?);
         let shot = |frame| match &timeline.poses[..] {
             [] => Shot { frame, pose: Pose::default() },
             poses => Shot { frame, pose: pose_at(poses, timeline.frames[frame], settings.max_gap) },
@@ -64,8 +65,11 @@ impl Clips {
         let mut clips = Clips {
             clips: Vec::from_iter(runs.into_iter().map(|run| run.into_iter().map(shot).collect())),
             dropped: BTreeMap::new(),
+            notes,
         };
-        clips.count(Loss::Resampled, timeline.frames.len());
+        let timed = timeline.frames.iter().filter(|time| time.is_finite()).count();
+        clips.count(Loss::Resampled, timed);
+        clips.count(Loss::NoPose, clips.len() + timeline.frames.len() - timed);
         clips.remove(|shot| !shot.pose.is_finite(), Loss::NoPose);
         if !timeline.poses.is_empty() {
             clips.clips = clips.clips.iter().flat_map(|clip| cut_at_jumps(clip)).collect();
@@ -100,8 +104,9 @@ impl Clips {
     }
 }
 
-fn check_clocks(Timeline { frames, poses, .. }: &Timeline, fps: f64) -> Result<()> {
-    let mut times = frames.clone();
+/// With a note if the frames cannot be evenly spaced at `fps`.
+fn check_clocks(Timeline { frames, poses, .. }: &Timeline, fps: f64) -> Result<Option<String>> {
+    let mut times = Vec::from_iter(frames.iter().copied().filter(|time| time.is_finite()));
     times.sort_by(f64::total_cmp);
     times.dedup();
     let mut intervals = Vec::from_iter(times.windows(2).map(|pair| pair[1] - pair[0]));
@@ -118,12 +123,15 @@ fn check_clocks(Timeline { frames, poses, .. }: &Timeline, fps: f64) -> Result<(
              clock, which for ROS --receive-times does"
         );
     }
-    Ok(())
+    let (stride, even) = (rate / fps, rate / (rate / fps).round());
+    let uneven = stride < 4.0 && (stride - stride.round()).abs() > 0.1;
+    Ok(uneven
+        .then(|| format!("its {rate:.1} frames a second are unevenly spaced at {fps}; --fps {even:.1} would be even")))
 }
 
 /// The frames nearest to ticks that are `period` apart. A run ends where no frame is near enough.
 fn resample(times: &[f64], period: f64) -> Vec<Vec<usize>> {
-    let mut order = Vec::from_iter(0..times.len());
+    let mut order = Vec::from_iter((0..times.len()).filter(|&frame| times[frame].is_finite()));
     order.sort_by(|&a, &b| times[a].total_cmp(&times[b]));
     let (mut runs, mut rest) = (Vec::<Vec<usize>>::new(), &order[..]);
     while let Some((&first, after)) = rest.split_first() {
@@ -136,7 +144,7 @@ fn resample(times: &[f64], period: f64) -> Vec<Vec<usize>> {
             let miss = |frame: usize| (times[frame] - next_tick).abs();
             let Some((at, &frame)) = near.min_by(|a, b| miss(*a.1).total_cmp(&miss(*b.1))) else { break };
             // A camera that runs a little off the rate would drift away from the ticks.
-            tick = if miss(frame) > 0.45 * period { times[frame] } else { next_tick };
+            tick = if miss(frame) > 0.6 * period { times[frame] } else { next_tick };
             run.push(frame);
             rest = &rest[at + 1..];
         }

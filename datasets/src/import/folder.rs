@@ -18,33 +18,43 @@ const LEAST_STAMP: f64 = 1e8;
 
 pub struct Folder {
     pub images: Vec<PathBuf>,
-    poses: Option<PathBuf>,
-    times: Option<PathBuf>,
-    /// Where one file serves several folders in turn: the images before this folder's, and those of all.
-    share: Option<[usize; 2]>,
+    poses: Option<Listing>,
+    times: Option<Listing>,
+}
+
+/// A file that may have a line for each image.
+#[derive(Clone)]
+struct Listing {
+    file: PathBuf,
+    /// The images that it serves before this folder's, and in all.
+    before: usize,
+    total: usize,
 }
 
 impl Folder {
-    /// A folder that was `named` may have its files beside it.
-    pub fn new(path: &Path, mut images: Vec<PathBuf>, named: bool) -> Self {
+    pub fn new(mut images: Vec<PathBuf>) -> Self {
         if images.iter().all(|image| number(image).is_some()) {
             images.sort_by(|a, b| number(a).partial_cmp(&number(b)).expect("the numbers are finite"));
         }
-        let find = |names: &[&str]| {
-            let places = [path.into()].into_iter().chain(named.then(|| path.join("..")));
-            places.flat_map(|place: PathBuf| names.iter().map(move |name| place.join(name))).find(|file| file.is_file())
-        };
-        Self { images, poses: find(&POSE_FILES), times: find(&TIME_FILES), share: None }
+        Self { images, poses: None, times: None }
+    }
+
+    /// Takes the files that it lacks from `place`, if they are there.
+    pub fn look_in(&mut self, place: &Path) {
+        for (listing, names) in [(&mut self.poses, &POSE_FILES[..]), (&mut self.times, &TIME_FILES)] {
+            let file = names.iter().map(|name| place.join(name)).find(|file| file.is_file());
+            *listing = listing.take().or(file.map(|file| Listing { file, before: 0, total: self.images.len() }));
+        }
     }
 
     pub fn timeline(&self, settings: &Settings) -> Result<Timeline> {
         let (rate, mut notes) = (settings.source_fps.unwrap_or(settings.fps), Vec::new());
-        let own_times = self.times()?.filter(|_| settings.source_fps.is_none());
+        let own_times = if settings.source_fps.is_some() { None } else { self.times()? };
         let counted = |start: f64, notes: &mut Vec<String>| {
             notes.push(format!("the images have no times, and are taken to be {rate} a second (--source-fps)"));
             self.counts().into_iter().map(|count| start + count / rate).collect()
         };
-        let Some(file) = self.poses.as_ref().filter(|_| !settings.no_poses) else {
+        let Some(listing @ Listing { file, .. }) = self.poses.as_ref().filter(|_| !settings.no_poses) else {
             ensure!(
                 settings.no_poses,
                 "it has no {}; pass --poses FILE, or --no-poses for footage",
@@ -54,31 +64,34 @@ impl Folder {
             return Ok(Timeline { frames, poses: Vec::new(), topic: String::new(), notes });
         };
         let rows = pose_file::read(file).with_context(|| format!("cannot use the poses in {}", file.display()))?;
-        let (poses, axes) = axes::flatten(&Vec::from_iter(rows.iter().map(|row| row.placement)), settings.axes);
+        let (flat, axes) = axes::flatten(&Vec::from_iter(rows.iter().map(|row| row.placement)), settings.axes);
         notes.push(format!("poses from {}, {axes}", file.display()));
         let pose_times: Option<Vec<f64>> = rows.iter().map(|row| row.time).collect();
 
-        let (frames, poses) = match (own_times, pose_times, self.pair(&rows)) {
-            (Some(frames), Some(times), _) => (frames, times.into_iter().zip(poses).collect()),
+        let (frames, poses) = match (own_times, pose_times, self.pair(&rows, listing)) {
+            (Some(frames), Some(times), _) => (frames, times.into_iter().zip(flat).collect()),
             (own_times, times, Some(places)) => {
-                let timed = || places.iter().map(|&place| Some(times.as_ref()?[place?])).collect();
+                ensure!(
+                    rows.len() != listing.total || places.iter().all(Option::is_some),
+                    "{} has a row for each image, but names other ones: is one of the two counted from 1?",
+                    file.display()
+                );
+                let timed =
+                    || times.map(|times| places.iter().map(|place| place.map_or(f64::NAN, |at| times[at])).collect());
                 let frames: Vec<f64> = own_times.or_else(timed).unwrap_or_else(|| counted(0.0, &mut notes));
-                let poses = frames
-                    .iter()
-                    .zip(places)
-                    .map(|(&time, place)| (time, place.map_or(Pose::LOST, |at| poses[at])))
-                    .collect();
+                let poses = frames.iter().zip(places).filter(|(time, _)| time.is_finite());
+                let poses = poses.map(|(&time, place)| (time, place.map_or(Pose::LOST, |at| flat[at]))).collect();
                 (frames, poses)
             }
             (None, Some(times), None) if settings.source_fps.is_some() => {
-                (counted(times[0], &mut notes), times.into_iter().zip(poses).collect())
+                (counted(times[0], &mut notes), times.into_iter().zip(flat).collect())
             }
             _ => bail!(
                 "{} holds {} poses for {} images, and they cannot be matched by time; give one pose for each image, or \
                  times for both (a time column, and images named by their times, --times or --source-fps)",
                 file.display(),
                 rows.len(),
-                self.share.map_or(self.images.len(), |[_, all]| all)
+                listing.total
             ),
         };
         Ok(Timeline { frames, poses, topic: String::new(), notes })
@@ -86,8 +99,9 @@ impl Folder {
 
     /// Each image's place in time. A number that is skipped in their names is a frame that is missing.
     fn counts(&self) -> Vec<f64> {
-        let numbers: Vec<f64> =
-            self.images.iter().map(|image| number(image)).collect::<Option<_>>().unwrap_or_default();
+        let last_digits =
+            |image: &PathBuf| listing::stem(image).rsplit(|char: char| !char.is_ascii_digit()).next()?.parse().ok();
+        let numbers: Vec<f64> = self.images.iter().map(last_digits).collect::<Option<_>>().unwrap_or_default();
         match numbers.windows(2).map(|pair| pair[1] - pair[0]).reduce(f64::min).filter(|&step| step >= 1.0) {
             Some(step) if numbers[numbers.len() - 1] < LEAST_STAMP => {
                 numbers.iter().map(|it| (it - numbers[0]) / step).collect()
@@ -97,22 +111,25 @@ impl Folder {
     }
 
     /// This folder's part of a file that has a line for each image.
-    fn own<T>(&self, mut all: Vec<T>) -> Option<Vec<T>> {
-        let [before, total] = self.share.unwrap_or([0, self.images.len()]);
+    fn own<T>(&self, mut all: Vec<T>, &Listing { before, total, .. }: &Listing) -> Option<Vec<T>> {
         (all.len() == total).then(|| all.drain(before..before + self.images.len()).collect())
     }
 
     /// Each image's row: by its name or number if the rows have those, and otherwise by order.
-    fn pair(&self, rows: &[Row]) -> Option<Vec<Option<usize>>> {
+    fn pair(&self, rows: &[Row], listing: &Listing) -> Option<Vec<Option<usize>>> {
         let key = |name: &Path| number(name).map_or(listing::stem(name).into(), |number| number.to_string());
         let named = rows.iter().enumerate().filter_map(|(place, row)| Some((key(row.image.as_ref()?.as_ref()), place)));
-        let named = HashMap::<String, _>::from_iter(named.filter(|_| self.share.is_none()));
+        let named = HashMap::<String, _>::from_iter(named.filter(|_| listing.total == self.images.len()));
         let places = Vec::from_iter(self.images.iter().map(|image| named.get(&key(image)).copied()));
-        if places.iter().any(Option::is_some) { Some(places) } else { self.own((0..rows.len()).map(Some).collect()) }
+        if places.iter().any(Option::is_some) {
+            Some(places)
+        } else {
+            self.own((0..rows.len()).map(Some).collect(), listing)
+        }
     }
 
     fn times(&self) -> Result<Option<Vec<f64>>> {
-        let Some(file) = &self.times else {
+        let Some(listing @ Listing { file, .. }) = &self.times else {
             let stamp =
                 |image: &PathBuf| number(image).filter(|&it| it >= LEAST_STAMP || listing::stem(image).contains('.'));
             return Ok(self.images.iter().map(|image| stamp(image).map(seconds)).collect());
@@ -120,8 +137,9 @@ impl Folder {
         let times =
             pose_file::read_times(file).with_context(|| format!("cannot use the times in {}", file.display()))?;
         let count = times.len();
-        let own =
-            self.own(times).with_context(|| format!("{} holds {count} times, not one for each image", file.display()));
+        let own = self
+            .own(times, listing)
+            .with_context(|| format!("{} holds {count} times, not one for each image", file.display()));
         own.map(Some)
     }
 }
@@ -143,11 +161,13 @@ pub fn assign_files(mut folders: Vec<&mut Folder>, settings: &Settings) -> Resul
     }
     let mut before = 0;
     for (at, folder) in folders.iter_mut().enumerate() {
-        let given = |files: &[PathBuf]| files.get(at).or(files.first()).cloned();
-        (folder.poses, folder.times) =
-            (given(&settings.poses).or(folder.poses.take()), given(&settings.times).or(folder.times.take()));
-        folder.share =
-            (count > 1 && (settings.poses.len() == 1 || settings.times.len() == 1)).then_some([before, total]);
+        for (listing, files) in [(&mut folder.poses, &settings.poses), (&mut folder.times, &settings.times)] {
+            match &files[..] {
+                [] => {}
+                [file] => *listing = Some(Listing { file: file.clone(), before, total }),
+                each => *listing = Some(Listing { file: each[at].clone(), before: 0, total: folder.images.len() }),
+            }
+        }
         before += folder.images.len();
     }
     Ok(())

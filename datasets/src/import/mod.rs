@@ -3,6 +3,7 @@
 mod axes;
 mod clips;
 mod folder;
+mod holdout;
 mod pose_file;
 mod recording;
 mod ros;
@@ -14,18 +15,17 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 
-use crate::health::{self, Kinship};
+use crate::health;
 use crate::pose::Pose;
-use crate::split::{self, Horizon};
+use crate::split;
 use crate::trajectory::mean_spacing;
 pub use axes::Body;
 use clips::{Clips, Loss};
-use recording::Recording;
+use recording::{Recording, Timeline};
 use writer::Staging;
 
-/// Frames of context in the config that is written, and the horizons that it may have.
+/// Frames of context in the config that is written.
 pub const CONTEXT: usize = 4;
-const HORIZONS: [usize; 5] = [64, 32, 16, 8, 4];
 
 pub struct Settings {
     /// Of the dataset.
@@ -62,6 +62,9 @@ pub struct Outcome {
     pub held_out: bool,
     /// How it was read, and what looks wrong with it.
     pub notes: Vec<String>,
+    /// The times of its first and last frames.
+    #[serde(skip)]
+    span: [f64; 2],
     #[serde(skip)]
     clips: Vec<Vec<Pose>>,
 }
@@ -85,15 +88,23 @@ pub fn import(
 ) -> Result<Imported> {
     let recordings = recording::find_all(inputs, settings)?;
     let (staging, mut outcomes) = (Staging::new(out, settings, cancelled)?, Vec::new());
-    for recording in &recordings {
-        let outcome = import_one(recording, &staging, settings);
-        outcomes.push(outcome.with_context(|| format!("cannot import {}", recording.path.display()))?);
+    let named = |recording: &Recording| format!("cannot import {}", recording.path.display());
+    // All are read and cut before any frame is converted, so that a bad one is found early.
+    let cut = |recording: &Recording| {
+        ensure!(!cancelled(), "the import was stopped");
+        let timeline = recording.timeline(settings, staging.folder())?;
+        Clips::cut(&timeline, settings).map(|clips| (timeline, clips))
+    };
+    let plans = recordings.iter().map(|it| cut(it).with_context(|| named(it))).collect::<Result<Vec<_>>>()?;
+    for (recording, (timeline, clips)) in recordings.iter().zip(plans) {
+        outcomes.push(write(recording, timeline, clips, &staging).with_context(|| named(recording))?);
     }
     let reasons = Vec::from_iter(outcomes.iter().map(|outcome| format!("\n  {outcome}"))).concat();
     let useful = outcomes.iter().any(|outcome| !outcome.clips.is_empty());
     ensure!(useful, "no stretch of {} frames is left at {} a second:{reasons}", clips::SHORTEST, settings.fps);
+    let horizon = holdout::horizon(&outcomes);
     if !settings.no_poses {
-        hold_out(&mut outcomes, &staging.folder().join(split::FRAMES));
+        holdout::hold_out(&mut outcomes, horizon);
     }
 
     let [train, test] =
@@ -101,15 +112,13 @@ pub fn import(
     let names = |split: &[&Outcome]| Vec::from_iter(split.iter().flat_map(|it| it.trajectories.clone()));
     split::write_lists(staging.folder(), &names(&train), &names(&test))?;
     let spacing = (!settings.no_poses).then(|| mean_spacing(train.iter().flat_map(|it| &it.clips).map(Vec::as_slice)));
-    let horizon = fitting_horizon(&train).min(fitting_horizon(&test));
     let imported = Imported { recordings: outcomes, spacing, horizon };
     finish(staging.folder(), &imported)?;
     staging.publish().map(|()| imported)
 }
 
-fn import_one(recording: &Recording, staging: &Staging, settings: &Settings) -> Result<Outcome> {
-    let timeline = recording.timeline(settings, staging.folder())?;
-    let (mut clips, mut notes) = (Clips::cut(&timeline, settings)?, timeline.notes.clone());
+fn write(recording: &Recording, timeline: Timeline, mut clips: Clips, staging: &Staging) -> Result<Outcome> {
+    let mut notes = [&timeline.notes[..], &clips.notes].concat();
     let unreadable = staging.convert(recording, &timeline, &clips.frames())?;
     notes.extend(unreadable.first_key_value().map(|(_, cause)| format!("the first unreadable image: {cause}")));
     clips.remove(|shot| unreadable.contains_key(&shot.frame), Loss::Unreadable);
@@ -118,31 +127,9 @@ fn import_one(recording: &Recording, staging: &Staging, settings: &Settings) -> 
     let poses = Vec::from_iter(clips.clips.iter().map(|clip| Vec::from_iter(clip.iter().map(|shot| shot.pose))));
     notes.extend(poses.iter().find_map(|poses| health::heading_fault(poses)).map(|fault| format!("Warning: {fault}")));
     let (frames_read, frames_kept) = (timeline.frames.len(), poses.iter().map(Vec::len).sum());
+    let span = [f64::min, f64::max].map(|extreme| timeline.frames.iter().copied().fold(f64::NAN, extreme));
     let (source, dropped) = (recording.path.clone(), clips.dropped);
-    Ok(Outcome { source, frames_read, frames_kept, dropped, trajectories, held_out: false, notes, clips: poses })
-}
-
-/// The last tenth of the recordings, whole, since pieces of one are too alike to test each other. One that is there
-/// twice, in two formats say, stays in training.
-fn hold_out(outcomes: &mut [Outcome], data_folder: &Path) {
-    let mut useful = Vec::from_iter(outcomes.iter_mut().filter(|outcome| !outcome.clips.is_empty()));
-    let firsts = Vec::from_iter(useful.iter().map(|it| (it.trajectories[0].as_str(), it.clips[0].as_slice())));
-    let unique = |&at: &usize| {
-        let others = [&firsts[..at], &firsts[at + 1..]].concat();
-        !others.is_empty() && health::kin(data_folder, &others, &firsts[at..=at]).iter().all(|it| it.0 != Kinship::Same)
-    };
-    let chosen = Vec::from_iter((0..useful.len()).rev().filter(unique).take(split::held_out(useful.len())));
-    chosen.into_iter().for_each(|at| useful[at].held_out = true);
-}
-
-/// The longest that leaves half of the frames as observations.
-fn fitting_horizon(split: &[&Outcome]) -> usize {
-    let lengths = || split.iter().flat_map(|outcome| &outcome.clips).map(Vec::len);
-    let fits = |&ahead: &usize| {
-        let horizon = Horizon { context: CONTEXT, ahead, offsets: 0..=0 };
-        2 * lengths().map(|frames| horizon.observations(frames).len()).sum::<usize>() >= lengths().sum()
-    };
-    HORIZONS.into_iter().find(fits).unwrap_or(clips::SHORTEST - CONTEXT)
+    Ok(Outcome { source, frames_read, frames_kept, dropped, trajectories, held_out: false, notes, span, clips: poses })
 }
 
 impl std::fmt::Display for Outcome {

@@ -10,7 +10,8 @@ use crate::health::{Fault, heading_fault};
 use crate::listing::read_text;
 use crate::pose::Pose;
 
-const TIME: &[&str] = &["headerstamp", "timestamp", "time", "stamp", "t", "ts"];
+const TIME: &[&str] = &["headerstamp", "timestamp", "time", "stamp", "t", "ts", "sec", "secs", "seconds"];
+const NANOSECONDS: &[&str] = &["nanosec", "nsec", "nsecs"];
 const IMAGE: &[&str] = &["image", "filename", "file", "frame", "imagename", "imagepath"];
 const YAW: &[&str] = &["yaw", "theta", "heading"];
 /// What a column's name may end in, and what that multiplies it by.
@@ -143,6 +144,7 @@ type Column = (usize, f64);
 
 struct Header {
     time: Option<Column>,
+    nanoseconds: Option<Column>,
     image: Option<Column>,
     position: [Option<Column>; 3],
     yaw: Option<Column>,
@@ -169,11 +171,12 @@ impl Header {
         };
         let axis =
             |prefixes: &[&str], axis: &str| prefixes.iter().find_map(|prefix| find(&[&format!("{prefix}{axis}")]));
-        let position = ["x", "y", "z"].map(|name| axis(&["", "t", "p", "pos", "position"], name));
-        let quaternion = ["x", "y", "z", "w"].map(|name| axis(&["q", "quat", "orientation"], name));
+        let position = ["x", "y", "z"].map(|name| axis(&["", "t", "p", "pos", "position", "prsr"], name));
+        let quaternion = ["x", "y", "z", "w"].map(|name| axis(&["q", "quat", "orientation", "qrs"], name));
         let quaternion = quaternion.iter().all(Option::is_some).then(|| quaternion.map(Option::unwrap_or_default));
         position[0].and(position[1]).map(|_| Header {
             time: find(TIME),
+            nanoseconds: find(NANOSECONDS),
             image: find(IMAGE),
             position,
             yaw: find(YAW),
@@ -209,7 +212,10 @@ impl Header {
             }
         };
         let image = self.image.map(|(at, _)| line.field(at).map(String::from)).transpose()?;
-        Ok(Row { time: self.time.map(|(at, unit)| line.time(at, unit)).transpose()?, image, placement })
+        let time = |(at, unit)| {
+            anyhow::Ok(line.time(at, unit)? + self.nanoseconds.map_or(Ok(0.0), |it| line.time(it.0, 1e-9))?)
+        };
+        Ok(Row { time: self.time.map(time).transpose()?, image, placement })
     }
 }
 

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 
 use super::folder::{self, Folder};
 use super::{Settings, ros};
@@ -11,6 +11,8 @@ use crate::listing::{self, is_image};
 use crate::pose::Pose;
 
 const MAX_DEPTH: usize = 4;
+/// Seconds by which a message may be late. More is a clock that has started again.
+const MAX_DISORDER: f64 = 1.0;
 
 pub enum Kind {
     Images(Folder),
@@ -27,7 +29,7 @@ pub struct Recording {
 
 /// When each frame was taken, and where the robot was.
 pub struct Timeline {
-    /// In seconds, in the order in which they are stored.
+    /// In seconds, in the order in which they are stored. Not finite for an image that the poses do not name.
     pub frames: Vec<f64>,
     /// In order of time, and empty for footage. A pose that was lost is not finite.
     pub poses: Vec<(f64, Pose)>,
@@ -43,6 +45,13 @@ impl Recording {
             Kind::Images(folder) => folder.timeline(settings)?,
             Kind::Ros(files) => ros::timeline(files, settings, scratch)?,
         };
+        for times in [timeline.frames.clone(), timeline.poses.iter().map(|pose| pose.0).collect()] {
+            if let Some([before, after]) = times.array_windows().find(|[before, after]| before - after > MAX_DISORDER) {
+                bail!(
+                    "its clock goes back from {before:.3} to {after:.3} s; split it there, or for ROS pass --receive-times"
+                );
+            }
+        }
         timeline.poses.sort_by(|a, b| a.0.total_cmp(&b.0));
         Ok(timeline)
     }
@@ -87,12 +96,20 @@ fn find(path: &Path, depth: usize) -> Result<Vec<(PathBuf, Kind)>> {
         return Ok(vec![(path.into(), Kind::Ros(bags))]);
     }
     let mut found = Vec::new();
-    for entry in entries.iter().filter(|entry| ros::is_recording(entry) || (depth < MAX_DEPTH && entry.is_dir())) {
+    let is_depth = |folder: &Path| listing::stem(folder).to_lowercase().contains("depth");
+    let is_wanted =
+        |entry: &&PathBuf| ros::is_recording(entry) || (depth < MAX_DEPTH && entry.is_dir() && !is_depth(entry));
+    for entry in entries.iter().filter(is_wanted) {
         found.extend(find(entry, depth + 1)?);
     }
     // A map or a photo beside the recordings is not one.
     if images.len() > 1 && (found.is_empty() || images.len() >= super::clips::SHORTEST) {
-        return Ok(vec![(path.into(), Kind::Images(Folder::new(path, images, depth == 0)))]);
+        found = vec![(path.into(), Kind::Images(Folder::new(images)))];
+    }
+    // The files in a folder are those of the one recording in it, and those beside a folder that the user names are its.
+    if let [(own, Kind::Images(folder))] = &mut found[..] {
+        folder.look_in(path);
+        (depth == 0 && own == path).then(|| folder.look_in(&path.join("..")));
     }
     Ok(found)
 }

@@ -15,12 +15,13 @@ use nwm_models::dreamsim::DreamSim;
 use nwm_models::inception::Inception;
 use nwm_models::vit::Vit;
 use rayon::prelude::*;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use fid::frechet_distance;
 pub use files::WeightFiles;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Metric {
     Perceptual,

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use image::RgbImage;
 use nwm_datasets::cache::Posterior;
 use nwm_datasets::plot::{BLUE, GREY, Plot};
-use nwm_datasets::pose::Pose;
+use nwm_datasets::pose::{Pose, follow, motions_along};
 use nwm_kernels::Engine;
 use nwm_models::denoiser::Move;
 
@@ -127,6 +127,8 @@ impl Planner {
             let finite = path.iter().all(|pose| pose.is_finite());
             let fits = (1..=search::MAX_FRAMES).contains(&path.len());
             ensure!(finite && fits, "candidate {number} must have 1 to {} finite waypoints", search::MAX_FRAMES);
+            let longest = motions_along(path).iter().map(|step| step.forward.hypot(step.left)).fold(0.0, f64::max);
+            question.robot.check_reach(longest).with_context(|| format!("candidate {number}, in metres"))?;
             Route::along(path.clone(), question.robot, self.search.stride)
         };
         let mut routes = paths.iter().enumerate().map(route).collect::<Result<Vec<_>>>()?;
@@ -138,7 +140,7 @@ impl Planner {
     /// What the search starts from, and so what it has to beat.
     pub fn prior_mean(&self, robot: &Robot, conventions: Conventions) -> Vec<Pose> {
         match conventions {
-            Conventions::Default => nwm_datasets::pose::follow(&robot.prior.mean_drive(self.search.frames)),
+            Conventions::Default => follow(&robot.prior.mean_drive(self.search.frames)),
             Conventions::Paper => paper::route(PaperPrior::of(robot).mu, robot, self.search.frames).waypoints,
         }
     }

@@ -6,13 +6,14 @@ use std::f64::consts::PI;
 use anyhow::Result;
 use nwm_datasets::draws;
 use nwm_datasets::pose::{Motion, Pose};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Route, Settled, Trial};
 use crate::robot::Robot;
 
 /// The mean and standard deviation of a step's forward and left in the model's units, and of the last turn over π.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PaperPrior {
     pub mu: [f64; 3],

@@ -7,9 +7,8 @@ use serde_json::{Value, json};
 use super::Plan;
 
 /// A list of paths, bare or under `candidates`. A path is a list of waypoints, bare or under `waypoints`.
-pub fn read_paths(json: &str) -> Result<Vec<Vec<Pose>>> {
-    let tree: Value = serde_json::from_str(json.trim_start_matches('\u{feff}')).context("it is not JSON")?;
-    let paths = tree.get("candidates").unwrap_or(&tree).as_array().context("it must hold a list of paths")?;
+pub fn read_paths(tree: &Value) -> Result<Vec<Vec<Pose>>> {
+    let paths = tree.get("candidates").unwrap_or(tree).as_array().context("it must hold a list of paths")?;
     let named = |(number, tree)| {
         path(tree)
             .with_context(|| format!("candidate {number} must be a list of [forward, left] or [forward, left, yaw]"))

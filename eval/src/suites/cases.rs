@@ -15,6 +15,9 @@ use rayon::prelude::*;
 
 use super::sample::Label;
 
+const CASES_ROLLED_OUT: usize = 3;
+const ROLLOUT_STEPS: usize = 8;
+
 /// One dataset's held-out split.
 pub struct TestSet {
     pub name: String,
@@ -29,6 +32,8 @@ pub struct Case {
     pub truth: usize,
     /// The true move, and that of another observation.
     pub moves: [Move; 2],
+    /// For the first cases, the frames that follow the context and the move to each from the one before.
+    pub sequel: Vec<(usize, Move)>,
 }
 
 pub struct Cases {
@@ -58,7 +63,20 @@ impl Cases {
             let (dataset, name) = (set.name.clone(), trajectory.name.clone());
             let label =
                 Label { dataset, id: index, trajectory: name, frame: at.frame, offset, series: None, seconds: None };
-            Case { label, truth: intern(goal), context: split.context(at).map(intern).collect(), moves: [right, wrong] }
+            let stride = (*split.horizon.offsets.start()).max(1);
+            let starts = (at.frame..trajectory.poses.len().saturating_sub(stride as usize)).step_by(stride as usize);
+            let wanted = index < CASES_ROLLED_OUT && split.horizon.offsets.contains(&stride);
+            let steps = starts
+                .take(if wanted { ROLLOUT_STEPS } else { 0 })
+                .map(|frame| split.goal(Observation { frame, ..at }, stride));
+            let sequel = steps.map(|(frame, motion)| (intern(frame), set.scale.to_model(motion, stride))).collect();
+            Case {
+                sequel,
+                label,
+                truth: intern(goal),
+                context: split.context(at).map(intern).collect(),
+                moves: [right, wrong],
+            }
         };
         let cases = (0..count).map(&mut case).collect();
         let frames: Result<_> = paths.par_iter().map(|path| frame::prepare(path, image_size)).collect();

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 pub use cases::TestSet;
 pub use indexed::{IndexedSuite, Judge, Settings};
 pub use quick::{QuickSettings, QuickSuite};
-pub use report::{Horizon, PICTURES_FILE, Protocol, Report};
+pub use report::{Horizon, PICTURES_FILE, Protocol, ROLLOUTS_FILE, Report};
 pub use sample::Summary;
 pub use track::TestData;
 
@@ -34,6 +34,14 @@ pub enum Suite {
 }
 
 impl Suite {
+    pub fn picture_layout(self) -> &'static str {
+        match self {
+            Suite::Quick => "context | truth | prediction",
+            Suite::Plan => "context | goal | the plan's imagined end",
+            Suite::Time | Suite::Rollout => "truth above prediction",
+        }
+    }
+
     pub fn name(self) -> String {
         format!("{self:?}").to_lowercase()
     }

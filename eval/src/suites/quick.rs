@@ -12,7 +12,7 @@ use nwm_datasets::{checksum, progress};
 use nwm_kernels::ranks::Ranks;
 use nwm_kernels::{Device, Engine, EngineFailure, Weights};
 use nwm_models::cdit::Cdit;
-use nwm_models::denoiser::{Conditions, Denoiser};
+use nwm_models::denoiser::{Conditions, Denoiser, Move};
 use nwm_models::sampler::Sampler;
 use serde::{Deserialize, Serialize};
 
@@ -88,7 +88,13 @@ impl QuickSuite {
         ranks: &Ranks,
     ) -> Result<Option<Report>> {
         let weights_hash = weights.as_ref().ok().filter(|_| ranks.leads()).map(hash).unwrap_or_default();
-        let own = weights.and_then(|weights| self.score_share(Denoiser::new(model, self.engine, weights)?, ranks));
+        let mut rollouts = None;
+        let own = weights.and_then(|weights| {
+            let denoiser = &mut Denoiser::new(model, self.engine, weights)?;
+            let answers = self.score_share(denoiser, ranks)?;
+            rollouts = if ranks.leads() { self.roll_out(denoiser, ranks)? } else { None };
+            Ok(answers)
+        });
         let message = match own {
             Err(_) if ranks.signal().is_some() => Ok(None),
             Err(error) if ranks.count() == 1 => return Err(error),
@@ -96,7 +102,9 @@ impl QuickSuite {
         };
         let Some(shares) = ranks.gather(message)? else { return Ok(None) };
         let shares = shares.into_iter().collect::<Result<Option<Vec<_>>, _>>().map_err(EngineFailure)?;
-        shares.map(|shares| self.report(shares.into_iter().flatten().collect(), step, weights_hash)).transpose()
+        let report =
+            shares.map(|shares| self.report(shares.into_iter().flatten().collect(), step, weights_hash)).transpose()?;
+        Ok(report.map(|report| report.with_rollouts(rollouts)))
     }
 
     fn report(&self, answers: BTreeMap<usize, Answer>, step: Option<u64>, weights_hash: String) -> Result<Report> {
@@ -125,12 +133,12 @@ impl QuickSuite {
     }
 
     /// By case.
-    fn score_share(&mut self, mut denoiser: Denoiser, ranks: &Ranks) -> Result<Vec<(usize, Answer)>> {
+    fn score_share(&mut self, denoiser: &mut Denoiser, ranks: &Ranks) -> Result<Vec<(usize, Answer)>> {
         let own = Vec::from_iter((ranks.rank()..self.settings.samples).step_by(ranks.count()));
         let (bar, mut answers) = (progress::bar_if(ranks.leads(), "Evaluating", own.len()), Vec::new());
         for batch in own.chunks(CASES_AT_ONCE) {
             self.prepare(batch)?;
-            for (&case, pair) in batch.iter().zip(self.predict(&mut denoiser, batch, ranks)?.chunks_exact(2)) {
+            for (&case, pair) in batch.iter().zip(self.predict(denoiser, batch, ranks)?.chunks_exact(2)) {
                 let shown = self.cases.cases[case].shown();
                 let [last, truth] = shown.map(|frame| self.described[frame].as_ref().expect("it was prepared"));
                 let label = self.cases.cases[case].label.clone();
@@ -152,19 +160,52 @@ impl QuickSuite {
 
     /// For each case, what its own move leads to, and then what the wrong one does from the same noise.
     fn predict(&mut self, denoiser: &mut Denoiser, batch: &[usize], ranks: &Ranks) -> Result<Vec<Described>> {
-        let Cases { cases, .. } = &self.cases;
-        let context =
-            |&case: &usize| Vec::from_iter(cases[case].context.iter().flat_map(|&at| self.latents[at].clone()));
-        let contexts = Vec::from_iter(batch.iter().map(context));
-        let dreams = batch.iter().zip(&contexts).flat_map(|(&case, context)| {
-            let noise = draws::stream(self.settings.seed, Purpose::EvaluationNoise, case as u64);
-            cases[case].moves.map(|action| Dream { context, moves: vec![action], noise: noise.clone() })
+        let dreams = batch.iter().flat_map(|&case| self.cases.cases[case].moves.map(|action| (case, vec![action])));
+        let pictures = self.dream(denoiser, dreams.collect(), ranks)?.concat();
+        self.scorer.describe(pictures)
+    }
+
+    /// An animation of the cases that have a sequel, with the truth above the model's. One that ends early stays.
+    fn roll_out(&mut self, denoiser: &mut Denoiser, ranks: &Ranks) -> Result<Option<Vec<u8>>> {
+        let cases =
+            Vec::from_iter((0..self.settings.samples).filter(|&case| !self.cases.cases[case].sequel.is_empty()));
+        self.prepare(&cases)?;
+        let dreams =
+            cases.iter().map(|&case| (case, self.cases.cases[case].sequel.iter().map(|step| step.1).collect()));
+        let (seen, Cases { cases: all, frames }) = (self.dream(denoiser, dreams.collect(), ranks)?, &self.cases);
+        let moment = |steps: usize| {
+            let pair = |(&case, seen): (&usize, &Vec<RgbImage>)| match steps.min(seen.len()).checked_sub(1) {
+                Some(step) => (frames[all[case].sequel[step].0].clone(), seen[step].clone()),
+                None => (frames[all[case].shown()[0]].clone(), frames[all[case].shown()[0]].clone()),
+            };
+            let (truths, predictions) = cases.iter().zip(&seen).map(pair).unzip();
+            (pictures::sheet(&[truths, predictions]), if steps == 0 { 0.8 } else { 0.3 })
+        };
+        seen.iter().map(Vec::len).max().map(|longest| pictures::animation((0..=longest).map(moment))).transpose()
+    }
+
+    /// The pictures along each list of moves, from the context of its case.
+    fn dream(
+        &mut self,
+        denoiser: &mut Denoiser,
+        dreams: Vec<(usize, Vec<Move>)>,
+        ranks: &Ranks,
+    ) -> Result<Vec<Vec<RgbImage>>> {
+        let context = |case: usize| {
+            Vec::from_iter(self.cases.cases[case].context.iter().flat_map(|&at| self.latents[at].clone()))
+        };
+        let contexts = Vec::from_iter(dreams.iter().map(|dream| context(dream.0)));
+        let dreams = dreams.into_iter().zip(&contexts).map(|((case, moves), context)| Dream {
+            context,
+            moves,
+            noise: draws::stream(self.settings.seed, Purpose::EvaluationNoise, case as u64),
         });
         let (dreams, cancelled) = (dreams.collect(), &|| ranks.signal().is_some());
         let mut dreamer =
             Dreamer { denoiser, tokenizer: &mut self.tokenizer, conventions: Conventions::Default, cancelled };
-        let latents = dreamer.roll(self.settings.sampler, dreams)?.concat();
-        self.scorer.describe(dreamer.pictures(&latents)?)
+        let seen = dreamer.roll(self.settings.sampler, dreams)?;
+        let mut pictures = dreamer.pictures(&seen.concat())?.into_iter();
+        Ok(seen.iter().map(|latents| pictures.by_ref().take(latents.len()).collect()).collect())
     }
 }
 

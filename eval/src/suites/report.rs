@@ -16,6 +16,7 @@ use crate::metrics::Scores;
 use crate::planning::Settled;
 
 pub const PICTURES_FILE: &str = "pictures.png";
+pub const ROLLOUTS_FILE: &str = "rollouts.gif";
 /// The paper's names for the errors of a plan.
 const PLAN_KEYS: [(&str, &str); 3] =
     [("rpe", "rpe_trans"), ("position_error", "pos_diff_norm"), ("yaw_error", "yaw_diff_norm")];
@@ -66,7 +67,10 @@ pub struct Report {
     #[serde(skip)]
     lines: Vec<u8>,
     #[serde(skip)]
-    sheet: RgbImage,
+    pub sheet: RgbImage,
+    /// A GIF, from the quick suite.
+    #[serde(skip)]
+    rollouts: Option<Vec<u8>>,
 }
 
 impl Report {
@@ -112,9 +116,14 @@ impl Report {
             results: Scores::new(),
             lines,
             sheet,
+            rollouts: None,
         };
         report.results = report.upstream_files().into_values().flatten().collect();
         Ok(report)
+    }
+
+    pub(super) fn with_rollouts(self, rollouts: Option<Vec<u8>>) -> Self {
+        Self { rollouts, ..self }
     }
 
     /// The keys and scores in each of the result files that upstream writes, by its name.
@@ -135,6 +144,7 @@ impl Report {
 
     pub fn save(&self, folder: &Path) -> Result<()> {
         frame::write_png(&folder.join(PICTURES_FILE), &self.sheet)?;
+        self.rollouts.iter().try_for_each(|gif| atomic::write_file(&folder.join(ROLLOUTS_FILE), gif))?;
         atomic::write_file(&folder.join("samples.jsonl"), &self.lines)?;
         atomic::write_file(&folder.join("scores.json"), &serde_json::to_vec_pretty(self)?)
     }

@@ -157,7 +157,12 @@ fn schedule(
     }
     let fits = |seconds: f64| {
         let frames = robot.frames(seconds);
-        ensure!(frames > 0, "a horizon of {seconds} s is less than a frame");
+        let whole = settings.seconds.is_empty() || (seconds * robot.fps - frames as f64).abs() < 0.05;
+        ensure!(
+            frames > 0 && whole,
+            "a horizon of {seconds} s is no whole number of frames, at {} a second",
+            robot.fps
+        );
         (settings.suite == Suite::Time).then(|| robot.check_horizon(frames)).transpose()?;
         ensure!(frames <= room, "a horizon of {seconds} s ({frames} frames) is too far: {limit}");
         Ok(seconds)
@@ -185,6 +190,10 @@ fn schedule(
                 .collect()
         }
     });
+    let is_scored = |seconds: &&f64| series.iter().flat_map(|it| &it.stops).any(|stop| stop.seconds == Some(**seconds));
+    if let Some(seconds) = settings.seconds.iter().find(|seconds| !is_scored(seconds)) {
+        bail!("no rollout has a step at {seconds} s; choose other --seconds");
+    }
     series.retain(|series| !series.stops.is_empty());
     ensure!(
         !series.is_empty(),

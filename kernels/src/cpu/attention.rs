@@ -4,11 +4,10 @@ use std::f32::consts::LOG2_E;
 use std::ops::Range;
 
 use nwm_graph::Attention;
-use rayon::prelude::*;
 
 use super::matrix::{Matrix, Scratch};
 use super::product::multiply;
-use super::tasks::even_runs;
+use super::tasks::{even_runs, for_each};
 use super::vector::{self, exp2, vectorized};
 use crate::plan::{Attended, Factor};
 
@@ -56,7 +55,7 @@ impl<'a> Head<'a> {
 
 pub fn forward(Attended { op, out, log_sums }: Attended<Matrix>) {
     let runs = even_runs(log_sums.cols, log_sums.cols.div_ceil(QUERY_RUN), 6);
-    (0..log_sums.rows * runs.len()).into_par_iter().for_each(|task| {
+    for_each(log_sums.rows * runs.len(), |task| {
         let (index, run) = (task / runs.len(), runs[task % runs.len()].clone());
         let head = Head::new(&op, index);
         let size = head.cols.len();
@@ -102,7 +101,7 @@ pub fn backward(
     d_qkv: [Matrix; 3],
     d_extra: Option<Matrix>,
 ) {
-    (0..log_sums.rows).into_par_iter().for_each(|index| {
+    for_each(log_sums.rows, |index| {
         let head = Head::new(&op, index);
         let size = head.cols.len();
         let [queries, out, d_out] = [op.queries, out, d_out].map(|all| head.of(all));

@@ -1,7 +1,7 @@
 //! Finds a plan's views in host memory, and calls the kernel of each step.
 
 use super::matrix::Matrix;
-use super::{attention, elementwise, loss, norm, product};
+use super::{attention, elementwise, loss, norm, product, tasks};
 use crate::plan::{Place, Plan, Step, View};
 use crate::profile;
 
@@ -32,8 +32,7 @@ impl<'a> Memory<'a> {
             let input = self.find(plan, view);
             values.chunks_exact(view.cols).enumerate().for_each(|(row, values)| input.write(row, 0, values));
         }
-        // From inside the pool, starting a step costs no hand-over between threads.
-        rayon::scope(|_| {
+        tasks::with_threads_awake(|| {
             for (number, step) in plan.steps.iter().enumerate() {
                 profile::timed(|| describe(step), || execute(step.map(|view| self.find(plan, view))));
                 nwm_graph::pulse::beat();

@@ -3,14 +3,14 @@
 use std::f32::consts::LN_2;
 
 use nwm_graph::{BIN_RADIUS, GELU_CUBIC, LEAST_MASS, Loss, LossTerms, OPEN_BIN, ROOT_2_OVER_PI};
-use rayon::prelude::*;
 
 use super::matrix::Matrix;
+use super::tasks::for_each;
 
 pub fn loss(Loss { prediction, target, clean, terms, channels }: Loss<Matrix>, out: Matrix, gradient: Option<Matrix>) {
     let rows = target.rows / terms.rows;
     let count = (rows * target.cols) as f32;
-    (0..terms.rows).into_par_iter().for_each(|sample| {
+    for_each(terms.rows, |sample| {
         let terms = LossTerms::from_columns(|column| terms.row(sample)[column]);
         let share = terms.weight / count;
         let (mut squares, mut nats, mut d_row) = (0.0, 0.0, vec![0.0; prediction.cols]);

@@ -3,11 +3,10 @@
 use std::ops::Range;
 
 use nwm_graph::Window;
-use rayon::prelude::*;
 
 use super::elementwise::Finisher;
 use super::matrix::{Matrix, Scratch};
-use super::tasks::even_runs;
+use super::tasks::{even_runs, for_each};
 use super::vector::{self, LANES, vectorized};
 use crate::Precision;
 use crate::plan::Factor;
@@ -108,8 +107,9 @@ fn multiply_block(
 pub fn product(left: Factor<Matrix>, right: Factor<Matrix>, bias: Option<Matrix>, finisher: &Finisher) {
     let ([rows, depth], [cols, _]) = (left.shape(), right.shape());
     let limit = if left.transposed { [384, 384] } else { [800, (196_608 / depth).clamp(128, 512) / 64 * 64] };
-    blocks([rows, cols], limit, left.stored.precision).into_par_iter().with_max_len(1).for_each(|block| {
-        multiply_block(left.part(block[0].clone(), 0..depth), right, bias, finisher, block);
+    let blocks = blocks([rows, cols], limit, left.stored.precision);
+    for_each(blocks.len(), |at| {
+        multiply_block(left.part(blocks[at][0].clone(), 0..depth), right, bias, finisher, blocks[at].clone());
     });
 }
 
@@ -128,7 +128,7 @@ pub fn convolution(x: Matrix, weight: Matrix, bias: Matrix, window: Window, fini
     let pixels = out_side * out_side;
     // Images are cut alike, so that a result does not depend on its batch.
     let blocks = blocks([pixels, weight.rows], [weight.rows.clamp(96, 384), 512], x.precision);
-    (0..x.rows / (side * side) * blocks.len()).into_par_iter().for_each(|task| {
+    for_each(x.rows / (side * side) * blocks.len(), |task| {
         let (image, [rows, cols]) = (task / blocks.len(), blocks[task % blocks.len()].clone());
         let mut scratch = Scratch::default();
         let patches = scratch.matrix([rows.len(), weight.cols], x.precision);

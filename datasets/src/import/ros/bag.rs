@@ -7,9 +7,9 @@ use std::io::{BufRead, Read};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::MAX_BYTES;
 use super::message::{Dialect, Message};
 use super::storage::{Visit, unpack};
+use super::{CutShort, MAX_BYTES};
 
 const START: &[u8] = b"#ROSBAG V2.0\n";
 const MESSAGE: u8 = 2;
@@ -30,7 +30,7 @@ fn counted(from: &mut dyn BufRead) -> Result<Vec<u8>> {
     let mut take = |len: usize| {
         let mut bytes = Vec::with_capacity(len.min(1 << 24));
         Read::take(&mut *from, len as u64).read_to_end(&mut bytes)?;
-        ensure!(bytes.len() == len, "it is cut short; `rosbag reindex` may save it");
+        ensure!(bytes.len() == len, CutShort);
         Ok(bytes)
     };
     let len = bytemuck::pod_read_unaligned::<u32>(&take(4)?).to_le() as usize;
@@ -40,7 +40,9 @@ fn counted(from: &mut dyn BufRead) -> Result<Vec<u8>> {
 
 fn field(mut fields: &[u8], name: &str) -> Result<Vec<u8>> {
     while !fields.is_empty() {
-        if let Some([b'=', value @ ..]) = counted(&mut fields)?.strip_prefix(name.as_bytes()) {
+        if let Some([b'=', value @ ..]) =
+            counted(&mut fields).ok().context("it is damaged: a field is too long")?.strip_prefix(name.as_bytes())
+        {
             return Ok(value.into());
         }
     }

@@ -26,11 +26,32 @@ pub fn is_recording(path: &Path) -> bool {
         && path.is_file()
 }
 
-fn each_message(files: &[PathBuf], scratch: &Path, mut visit: impl FnMut(Message) -> Result<()>) -> Result<()> {
-    for file in files {
-        storage::read(file, scratch, &mut visit).with_context(|| format!("cannot read {}", file.display()))?;
+/// A file ends in the middle of a record, as it does when the recorder dies.
+#[derive(Debug)]
+struct CutShort;
+
+impl std::fmt::Display for CutShort {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("it is cut short")
     }
-    Ok(())
+}
+
+/// Returns a note for each file that is cut short.
+fn each_message(
+    files: &[PathBuf],
+    scratch: &Path,
+    mut visit: impl FnMut(Message) -> Result<()>,
+) -> Result<Vec<String>> {
+    let mut notes = Vec::new();
+    for file in files {
+        match storage::read(file, scratch, &mut visit) {
+            Err(error) if error.is::<CutShort>() => {
+                notes.push(format!("Warning: {} is cut short, and is read as far as it goes", file.display()))
+            }
+            outcome => outcome.with_context(|| format!("cannot read {}", file.display()))?,
+        }
+    }
+    Ok(notes)
 }
 
 pub fn timeline(files: &[PathBuf], settings: &Settings, scratch: &Path) -> Result<Timeline> {
@@ -38,7 +59,7 @@ pub fn timeline(files: &[PathBuf], settings: &Settings, scratch: &Path) -> Resul
     let mut images = BTreeMap::<String, (bool, Vec<f64>)>::new();
     let mut poses = BTreeMap::<String, (bool, Vec<(f64, Placement)>)>::new();
     let mut encodings = BTreeMap::new();
-    each_message(files, scratch, |message| {
+    let mut notes = each_message(files, scratch, |message| {
         let Some((stamp, content)) = message.decode()? else { return Ok(()) };
         let (topic, time) =
             (message.topic.to_owned(), if settings.receive_times || stamp == 0.0 { message.received } else { stamp });
@@ -53,9 +74,11 @@ pub fn timeline(files: &[PathBuf], settings: &Settings, scratch: &Path) -> Resul
         }
         Ok(())
     })?;
+    ensure!(notes.is_empty() || !images.is_empty(), "it is cut short before its first image");
     let (topic, frames) = choose(images, settings.image_topic.as_deref(), "images", "--image-topic")?;
     encodings.remove(&topic).transpose().with_context(|| format!("cannot use {topic}"))?;
-    let mut timeline = Timeline { frames, poses: Vec::new(), notes: vec![format!("images from {topic}")], topic };
+    notes.push(format!("images from {topic}"));
+    let mut timeline = Timeline { frames, poses: Vec::new(), notes, topic };
     if !settings.no_poses {
         let (topic, poses) =
             choose(poses, settings.pose_topic.as_deref(), "poses", "--pose-topic, or pass --no-poses")?;

@@ -12,7 +12,7 @@ use mcap::sans_io::linear_reader::{LinearReadEvent, LinearReader, LinearReaderOp
 use rusqlite::{Connection, OpenFlags};
 
 use super::message::{Dialect, Message, is_wanted};
-use super::{MAX_BYTES, bag};
+use super::{CutShort, MAX_BYTES, bag};
 
 /// What a message starts with that was compressed by itself. No CDR does.
 const ZSTD_START: &[u8] = b"\x28\xb5\x2f\xfd";
@@ -60,7 +60,10 @@ fn mcap(mut file: impl Read, visit: Visit) -> Result<()> {
     let options = LinearReaderOptions::default().with_validate_chunk_crcs(true).with_record_length_limit(MAX_BYTES);
     let (mut reader, mut kinds, mut channels) =
         (LinearReader::new_with_options(options), HashMap::new(), HashMap::new());
-    let not_whole = |error| anyhow!("it is not a whole MCAP file ({error}); `mcap recover` may save it");
+    let not_whole = |error| match error {
+        mcap::McapError::UnexpectedEof => anyhow!(CutShort),
+        error => anyhow!("it is not a whole MCAP file: {error}"),
+    };
     while let Some(event) = reader.next_event() {
         match event.map_err(not_whole)? {
             LinearReadEvent::ReadRequest(wanted) => {
