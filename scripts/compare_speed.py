@@ -41,7 +41,7 @@ class Row:
         ours, peer = self.ours, self.peer
         memory = f"{ours.peak_gib:.2f} / {peer.peak_gib:.2f}" if ours.peak_gib and peer.peak_gib else ""
         cells = [f"{ours.per_second:.3g}", f"{peer.per_second:.3g}", f"{ours.per_second / peer.per_second:.2f}x"]
-        return " | ".join(["", self.work, *cells, f"{ours.per_second * self.gflop / limit:.0%}", memory, ""]).strip()
+        return " | ".join(["", self.work, *cells, f"{ours.per_second * self.gflop / limit:.0%} of {limit:.0f}", memory, ""]).strip()
 
 
 def measure(*command: object, environment: dict[str, str] | None = None) -> Timing:
@@ -147,6 +147,11 @@ class Race:
         peer, work = peer_rate(moves * 250, encode=moves * CONTEXT, decode=moves), gflop(3 * 64 * 5, encode=CONTEXT + 1)
         yield Row("`nwm plan`, against upstream's search", Timing(1 / seconds), peer, work)
 
+    def peak(self) -> float:
+        program, flags = self.folder / "peak", ["-O2", "-fopenmp", "-mavx512f", "-mavx512bf16"]
+        subprocess.run(["cc", *flags, "-o", program, ROOT / "scripts/peak.c"], check=True)
+        return float(subprocess.check_output(program))
+
     @property
     def model(self) -> str:
         return (self.args.models or ["S/2"])[0]
@@ -166,17 +171,17 @@ def main() -> None:
     cli.add_argument("--models", nargs="+", choices=PRESETS)
     for flag, default in (("batch-size", 2), ("image-size", 224), ("steps", 5)):
         cli.add_argument(f"--{flag}", type=int, default=default)
-    cli.add_argument("--limit", type=float, default=1100, help="the hardware's bf16 GFLOP/s")
+    cli.add_argument("--limit", type=float, help="the hardware's bf16 GFLOP/s; by default a CPU's, measured at each row")
     cli.add_argument("--eager", action="store_true", help="never compile the peer, which is quick and flatters nwm")
     args = cli.parse_args()
 
-    print("| Work | nwm, a second | PyTorch | Gain | Share of the limit | GiB, nwm / PyTorch |")
+    print("| Work | nwm, a second | PyTorch | Gain | Share of the limit in GFLOP/s | GiB, nwm / PyTorch |")
     print("| --- | --- | --- | --- | --- | --- |")
     with tempfile.TemporaryDirectory() as folder:
         race = Race(args, Path(folder))
         for group in args.rows:
             for row in getattr(race, group)():
-                print(row.text(args.limit), flush=True)
+                print(row.text(args.limit or race.peak()), flush=True)
 
 
 if __name__ == "__main__":

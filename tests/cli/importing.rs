@@ -11,7 +11,7 @@ use serde_json::json;
 use crate::processes::signal;
 use crate::support::{Lab, number, test_data};
 
-const TINY: &str = "--set tokenizer=pixels --set image_size=8 --set model.depth=1 --set model.width=24 \
+pub const TINY: &str = "--set tokenizer=pixels --set image_size=8 --set model.depth=1 --set model.width=24 \
                     --set eval.samples=2 --set eval.metrics=[psnr] --sampler-steps 2 --max-steps 2";
 
 fn poses(lab: &Lab, trajectory: &str) -> Vec<Pose> {
@@ -30,14 +30,14 @@ fn assert_near(found: &[Pose], expected: &[Pose], tolerance: f64) {
 }
 
 /// Each of `parts` is a number of frames, and the metres and radians between them.
-fn drive(parts: &[(usize, f64, f64)]) -> Vec<Pose> {
+pub fn drive(parts: &[(usize, f64, f64)]) -> Vec<Pose> {
     follow(&Vec::from_iter(
         parts.iter().flat_map(|&(frames, forward, turn)| vec![Motion { forward, left: 0.0, turn }; frames]),
     ))
 }
 
 /// A folder of pictures whose red is their number, and `poses.csv` in it.
-fn record(lab: &Lab, folder: &str, poses: &[Pose], name: impl Fn(usize) -> String) {
+pub fn record(lab: &Lab, folder: &str, poses: &[Pose], name: impl Fn(usize) -> String) {
     let rows = poses.iter().map(|Pose { x, y, yaw }| format!("{x},{y},{yaw}\n"));
     lab.write(&format!("{folder}/poses.csv"), format!("x,y,yaw\n{}", String::from_iter(rows)));
     for number in 0..poses.len() {

@@ -15,6 +15,7 @@ mod importing;
 mod metrics;
 mod processes;
 mod ranks;
+mod readme;
 mod references;
 mod serving;
 mod suites;

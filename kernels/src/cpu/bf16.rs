@@ -4,12 +4,13 @@
 //! The right factor is packed into panels `[pairs][64 columns]`; each pair of the left one is broadcast.
 
 use std::arch::x86_64::*;
+use std::iter::repeat;
 use std::mem::transmute;
 
 use half::bf16;
 
 use super::matrix::{Matrix, Scratch};
-use super::product::Strip;
+use super::product::{Strip, Term};
 use super::tasks::even_runs;
 use super::vector::LANES;
 use crate::Precision;
@@ -63,24 +64,25 @@ fn low_bits(count: usize) -> u32 {
     ((1u64 << count.min(32)) - 1) as u32
 }
 
-pub fn multiply(left: Factor<Matrix>, right: Factor<Matrix>, finish: &mut dyn FnMut(Strip)) {
-    assert!(available() && [left.stored.precision, right.stored.precision] == [Precision::Bf16; 2]);
+pub fn add_up(terms: &[Term], finish: &mut dyn FnMut(Strip)) {
+    assert!(available() && terms.as_flattened().iter().all(|factor| factor.stored.precision == Precision::Bf16));
     // SAFETY: just checked.
-    unsafe { multiply_packed(left, right, finish) }
+    unsafe { add_up_packed(terms, finish) }
 }
 
 #[target_feature(enable = "avx512f,avx512bw,avx512bf16")]
-fn multiply_packed(left: Factor<Matrix>, right: Factor<Matrix>, finish: &mut dyn FnMut(Strip)) {
-    let ([rows, depth], [cols, _]) = (left.shape(), right.shape());
+fn add_up_packed(terms: &[Term], finish: &mut dyn FnMut(Strip)) {
+    let [[rows, depth], [cols, _]] = terms[0].map(Factor::shape);
     let stride = cols.next_multiple_of(LANES);
-    let budget = if left.transposed { PACKED_ELEMENTS / 2 } else { PACKED_ELEMENTS };
+    let budget = if terms[0][0].transposed { PACKED_ELEMENTS / 2 } else { PACKED_ELEMENTS };
     // The runs depend on the shape alone and continue one sum, so how a product is cut never changes its result.
     let runs = even_runs(depth, depth.div_ceil((budget / stride).max(128)), 32);
     let [mut sums, mut packed_left, mut packed_right] = <[Scratch; 3]>::default();
-    let kept_rows = if runs.len() > 1 { rows.next_multiple_of(TILE_ROWS) } else { TILE_ROWS };
+    let last = terms.len() * runs.len() - 1;
+    let kept_rows = if last > 0 { rows.next_multiple_of(TILE_ROWS) } else { TILE_ROWS };
     let sums = sums.floats(kept_rows * stride);
 
-    for run in runs {
+    for (number, ([left, right], run)) in terms.iter().flat_map(|term| repeat(term).zip(&runs)).enumerate() {
         let (left, pairs) = (left.part(0..rows, run.clone()), run.len().div_ceil(2));
         let panels = pack(right.part(0..cols, run.clone()), TILE_COLS, &mut packed_right);
         let left_panels = left.transposed.then(|| pack(left, LEFT_PANEL, &mut packed_left));
@@ -113,9 +115,9 @@ fn multiply_packed(left: Factor<Matrix>, right: Factor<Matrix>, finish: &mut dyn
                 let (panel, sums) = (&panels[col * pairs..][..TILE_COLS * pairs], &mut sums[col..]);
                 let tile = [tile::<1>, tile::<2>, tile::<3>, tile::<4>][(stride - col).min(TILE_COLS) / LANES - 1];
                 // SAFETY: `source` names rows of `left`, or of its panels, that hold the whole run.
-                unsafe { tile(&source, panel, sums, stride, run.start > 0) };
+                unsafe { tile(&source, panel, sums, stride, number > 0) };
             }
-            if run.end == depth {
+            if number == last {
                 finish(Strip { first, sums: &mut sums[..count * stride], stride });
             }
         }

@@ -1,7 +1,7 @@
 //! Finds a plan's views in host memory, and calls the kernel of each step.
 
 use super::matrix::Matrix;
-use super::{attention, elementwise, loss, norm, product, tasks};
+use super::{attention, convolution, elementwise, loss, norm, product, tasks};
 use crate::plan::{Place, Plan, Step, View};
 use crate::profile;
 
@@ -66,7 +66,9 @@ fn describe(step: &Step) -> String {
 fn execute(step: Step<Matrix>) {
     match step {
         Step::Product { left, right, bias, finish } => product::product(left, right, bias, &finish),
-        Step::Convolution { x, weight, bias, window, finish } => product::convolution(x, weight, bias, window, &finish),
+        Step::Convolution { x, weight, bias, window, finish } => {
+            convolution::convolution(x, weight, bias, window, &finish)
+        }
         Step::GroupNorm { x, scale, shift, grouping, finish } => norm::group_norm(x, scale, shift, grouping, &finish),
         Step::Map { x, finish } => elementwise::map(x, &finish),
         Step::Sum { x, out } => elementwise::sum(x, out),

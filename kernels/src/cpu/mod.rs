@@ -3,6 +3,7 @@
 mod attention;
 #[cfg_attr(not(target_arch = "x86_64"), path = "no_bf16.rs")]
 mod bf16;
+mod convolution;
 mod elementwise;
 mod execute;
 mod loss;

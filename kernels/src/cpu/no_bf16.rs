@@ -1,8 +1,6 @@
 //! Stands in for `bf16.rs` on processors other than x86-64, where the engine runs in float32.
 
-use super::matrix::Matrix;
-use super::product::Strip;
-use crate::plan::Factor;
+use super::product::{Strip, Term};
 
 pub fn available() -> bool {
     false
@@ -12,6 +10,6 @@ pub fn round(_: &[f32], _: &mut [half::bf16]) {
     unreachable!("bf16 is not available");
 }
 
-pub fn multiply(_: Factor<Matrix>, _: Factor<Matrix>, _: &mut dyn FnMut(Strip)) {
+pub fn add_up(_: &[Term], _: &mut dyn FnMut(Strip)) {
     unreachable!("bf16 is not available");
 }

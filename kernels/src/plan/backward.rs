@@ -3,12 +3,12 @@
 use nwm_graph::{Node, Op, Value};
 
 use super::forward::{Lowering, slots};
-use super::{Attended, Factor, Finish, Map, Place, Step, Target, View};
+use super::{Attended, Factor, Finish, Kept, Map, Place, Step, Target, View};
 use crate::Precision;
 
-pub fn append(lowering: &mut Lowering, accumulate: bool) {
+pub fn append(lowering: &mut Lowering, accumulate: bool, kept: Kept) {
     let (nodes, recomputed) = (lowering.graph.nodes(), lowering.graph.recomputed());
-    let mut backward = Backward { lowering, accumulate, gradients: vec![Gradient::default(); nodes.len()] };
+    let mut backward = Backward { lowering, accumulate, kept, gradients: vec![Gradient::default(); nodes.len()] };
     backward.start();
     for node in nodes.iter().rev().skip(1) {
         if let Some(part) = recomputed.iter().find(|part| part.end == node.value.node + 1) {
@@ -28,6 +28,7 @@ struct Gradient {
 struct Backward<'a, 'g> {
     lowering: &'a mut Lowering<'g>,
     accumulate: bool,
+    kept: Kept,
     /// By node.
     gradients: Vec<Gradient>,
 }
@@ -159,6 +160,9 @@ impl Backward<'_, '_> {
 
     fn linear(&mut self, d_out: View, x: Value, weight: Value, bias: Value) {
         self.sum(d_out, bias);
+        if self.kept == Kept::Costly && matches!(self.node(x).op, Op::Norm(_) | Op::Activate { .. }) {
+            self.lowering.recompute(x.node..x.node + 1);
+        }
         let mut product = |left, other, to| {
             if !self.is_input(to) {
                 let (right, finish) = (Factor::transposed(self.lowering.factor(other)), Finish::store(self.target(to)));

@@ -26,6 +26,15 @@ pub enum Pass {
     },
 }
 
+/// What a backward pass finds of the forward one.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kept {
+    Everything,
+    /// Results of norms and activations are made again. That is a quarter of the memory, and cheap beside a CPU's
+    /// products, but not beside a GPU's.
+    Costly,
+}
+
 pub struct Plan {
     pub steps: Vec<Step>,
     pub inputs: Vec<View>,
@@ -51,10 +60,10 @@ impl Plan {
         completed
     }
 
-    pub fn new(graph: &Graph, layout: &Layout, precision: Precision, pass: Pass) -> Plan {
+    pub fn new(graph: &Graph, layout: &Layout, precision: Precision, pass: Pass, kept: Kept) -> Plan {
         let mut lowering = Lowering::forward(graph, layout, precision);
         if let Pass::Training { accumulate } = pass {
-            backward::append(&mut lowering, accumulate);
+            backward::append(&mut lowering, accumulate, kept);
         }
         let output = lowering.view(graph.output());
         let Lowering { steps, inputs, buffer_bytes, .. } = lowering;
