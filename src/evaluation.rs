@@ -20,7 +20,7 @@ use crate::cli::{Evaluation, Options};
 use crate::config::{Config, Override};
 use crate::launch::agreement::{same_everywhere, same_folder};
 use crate::trained::Trained;
-use crate::{data, hub, launch, log};
+use crate::{data, launch, log};
 
 const PAPER_METRICS: [Metric; 3] = [Metric::Lpips, Metric::Dreamsim, Metric::Fid];
 const PAPER_STEPS: usize = 250;
@@ -116,7 +116,7 @@ fn indexed(
             "Warning: the paper samples with {PAPER_STEPS} ddpm steps, so these scores cannot be set beside its own"
         ));
     }
-    let files = hub::weight_files(config.eval.weights_dir.as_deref());
+    let files = config.weight_files();
     let datasets = data::test_data(config, &evaluation.datasets)?;
     let mut judge = match settings.search.clone() {
         None => Judge::Pictures(Scorer::load(&settings.metrics, &files, engine)?),

@@ -1,4 +1,4 @@
-//! Finding pretrained weights. This is the only code that uses the network.
+//! Finding pretrained weights. This is the only code that downloads.
 
 use std::env;
 use std::io::Read;

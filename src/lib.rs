@@ -20,6 +20,7 @@ mod data;
 mod evaluation;
 mod exit;
 mod hardware;
+mod host;
 mod hub;
 mod launch;
 mod log;

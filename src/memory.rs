@@ -1,8 +1,5 @@
 //! Planning memory before step 1: how large a pass may be, and whether its blocks must be recomputed.
 
-use std::fs;
-use std::path::Path;
-
 use anyhow::{Result, bail};
 use indicatif::HumanBytes;
 use nwm_kernels::{Engine, EngineKind};
@@ -10,6 +7,7 @@ use nwm_models::cdit::{BatchShape, Cdit};
 use nwm_models::denoiser::training_graph;
 
 use crate::config::{Config, TokenizerChoice};
+use crate::host;
 
 const MIB: usize = 1 << 20;
 /// CUDA's context, the libraries' own buffers, the VAE and the evaluator.
@@ -106,8 +104,9 @@ fn budgets(
     let helpers = 200 * MIB + usize::from(is_run && config.tokenizer != TokenizerChoice::Pixels) * 700 * MIB;
     // Rank 0 holds the weights, the EMA and both moments; each of the others one of them at a time.
     let checkpoint = ("checkpoint being saved", usize::from(is_run) * (3 + neighbours) * copy);
-    let limit =
-        config.memory_limit_gib.map_or_else(|| host_limit(neighbours), |limit| (limit * (1024 * MIB) as f64) as usize);
+    let limit = config
+        .memory_limit_gib
+        .map_or_else(|| host::memory_limit(neighbours), |limit| (limit * (1024 * MIB) as f64) as usize);
     let mut host = Budget {
         place: "on the host",
         parts: vec![checkpoint, ("program, VAE and evaluator", neighbours * helpers)],
@@ -119,36 +118,4 @@ fn budgets(
     };
     training.push(("reserve", GPU_RESERVE));
     Ok(vec![Budget { place: "on the GPU", parts: training, limit }, host])
-}
-
-/// The least of the machine's memory, the limits of every control group around this process, and the address
-/// spaces of its `processes`.
-fn host_limit(processes: usize) -> usize {
-    let read = |path: &Path| fs::read_to_string(path).unwrap_or_default();
-    let number_after =
-        |text: String, label: &str| text.split_once(label)?.1.split_whitespace().next()?.parse::<usize>().ok();
-    let machine = number_after(read("/proc/meminfo".as_ref()), "MemTotal:").map(|kibibytes| kibibytes << 10);
-    let address_space = number_after(read("/proc/self/limits".as_ref()), "Max address space");
-    let mut limits = vec![machine, address_space.map(|each| each.saturating_mul(processes))];
-    for line in read("/proc/self/cgroup".as_ref()).lines() {
-        let (root, file, group) = match line.splitn(3, ':').collect::<Vec<_>>()[..] {
-            [_, "", group] => ("/sys/fs/cgroup", "memory.max", group),
-            [_, "memory", group] => ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", group),
-            _ => continue,
-        };
-        let groups = Path::new(group.trim_start_matches('/')).ancestors();
-        limits.extend(groups.map(|group| read(&Path::new(root).join(group).join(file)).trim().parse().ok()));
-    }
-    limits.into_iter().flatten().min().unwrap_or(usize::MAX)
-}
-
-/// A field of what Linux says of this process.
-pub fn own_status(field: &str) -> Option<String> {
-    let status = fs::read_to_string("/proc/self/status").ok()?;
-    status.lines().find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(':')?.trim().into()))
-}
-
-/// The most that this process has had resident.
-pub fn peak_bytes() -> Option<u64> {
-    Some(own_status("VmHWM")?.strip_suffix(" kB")?.parse::<u64>().ok()? * 1024)
 }

@@ -76,7 +76,7 @@ impl Trained {
         let engine = options.hardware.engine(config.precision, None)?;
         let (tokenizer, model) = self.shapes(engine)?;
         let denoiser = Denoiser::new(model, engine, self.source.weights(&model)?)?;
-        let weight_files = hub::weight_files(config.eval.weights_dir.as_deref());
+        let weight_files = config.weight_files();
         Ok(WorldModel {
             denoiser,
             tokenizer,

@@ -73,7 +73,7 @@ pub enum Command {
     #[command(after_help = "Example: nwm schema > nwm.schema.json")]
     Schema,
     /// Print a shell's completions
-    #[command(after_help = "Example: nwm completions bash > ~/.local/share/bash-completion/completions/nwm")]
+    #[command(after_help = "Example: nwm completions bash > nwm.bash && source nwm.bash")]
     Completions { shell: Shell },
 }
 
@@ -151,7 +151,7 @@ pub const READY_FILES: [(&str, &str, &str); 6] = [
 pub struct InitArgs {
     #[arg(value_parser = READY_FILES.map(|ready| ready.0))]
     pub name: String,
-    /// A file that does not exist yet [default: NAME.yaml]
+    /// A file that does not exist yet [default: NAME.yaml, or slurm.sbatch]
     #[arg(long, value_name = "FILE")]
     pub out: Option<PathBuf>,
     #[command(flatten)]
@@ -206,7 +206,7 @@ pub struct BenchArgs {
     pub job: Job,
     #[arg(long, default_value = "CDiT-S/2")]
     pub model: String,
-    /// Observations of 4 goals each for train and sample; images for the other jobs
+    /// Observations of 4 goals each for train, sample and loader; images for encode, decode and perceptual
     #[arg(long, value_name = "N", default_value_t = 2, value_parser = count(4096))]
     pub batch_size: usize,
     #[arg(long, value_name = "N", default_value_t = 224, value_parser = count(2048))]

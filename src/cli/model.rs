@@ -201,6 +201,10 @@ pub struct ServeArgs {
 }
 
 #[derive(Args)]
+#[command(mut_args = |flag| match flag.get_id().as_str() {
+    "metric_weights" | "sampler" | "sampler_steps" | "device" | "engine" => flag.hide(true),
+    _ => flag,
+})]
 pub struct ExportArgs {
     #[arg(long, value_name = "FILE")]
     pub out: PathBuf,

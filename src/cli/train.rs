@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
+use nwm_kernels::MAX_RANKS;
 
 use super::{Hardware, Output, Overrides, Sampling, count};
 use crate::config::Override;
@@ -23,7 +24,7 @@ pub struct TrainArgs {
     #[arg(long)]
     pub allow_changes: bool,
     /// Start this many ranks on this machine, without torchrun
-    #[arg(long, value_name = "N", value_parser = count(1024), overrides_with = "nproc")]
+    #[arg(long, value_name = "N", value_parser = count(MAX_RANKS as u64), overrides_with = "nproc")]
     pub nproc: Option<usize>,
     /// Passes over the data
     #[arg(long, value_name = "N")]

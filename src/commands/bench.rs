@@ -29,7 +29,7 @@ use crate::config::Config;
 use crate::data::{self, TrainingData};
 use crate::memory::{MemoryPlan, Tenants};
 use crate::train::batches::{Batches, Recipe};
-use crate::{hub, memory};
+use crate::{host, hub, memory};
 
 const WARM_UP_STEPS: usize = 2;
 /// Stable Diffusion's latents, which `train` and `sample` make up so that they need no download.
@@ -65,7 +65,7 @@ pub fn bench(args: BenchArgs) -> Result<()> {
     seconds.sort_by(f64::total_cmp);
     let median = (seconds[(args.steps - 1) / 2] + seconds[args.steps / 2]) / 2.0;
 
-    let (rate, peak) = (samples as f64 / median, memory::peak_bytes());
+    let (rate, peak) = (samples as f64 / median, host::peak_bytes());
     let mut json = json!({
         "samples_per_sec": rate, "engine": engine.kind(), "device": engine.device(), "precision": engine.precision(),
         "peak_memory_bytes": peak, "first_step_s": first_step, "samples_per_step": samples,

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use nwm_datasets::listing;
 use nwm_kernels::gpu::cuda::{self, Card, Toolkit};
 use nwm_kernels::{Device, Engine, EngineKind, checks};
 use serde::Serialize;
@@ -111,10 +112,8 @@ fn parts() -> Vec<(&'static str, Result<String>)> {
 }
 
 fn case_files(folder: &Path) -> Result<Vec<PathBuf>> {
-    let entries = folder.read_dir().with_context(|| format!("cannot list {}", folder.display()))?;
-    let mut files = entries.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
+    let mut files = listing::in_order(folder)?;
     files.retain(|file| file.extension().is_some_and(|extension| extension == "safetensors"));
-    files.sort();
     ensure!(!files.is_empty(), "{} holds no .safetensors file", folder.display());
     Ok(files)
 }

@@ -9,7 +9,6 @@ precision: auto
 distance: { min_dist_cat: -64, max_dist_cat: 64 }
 len_traj_pred: 64
 normalize: true
-action_stats: { min: [-2.5, -4], max: [5, 4] }
 num_workers: 2
 
 lr: 1e-4

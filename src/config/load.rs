@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf, absolute};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use nwm_datasets::pose::ActionStats;
 use nwm_datasets::{checksum, split};
 use nwm_models::cdit::PRESETS;
 use serde_json::{Value, json};
@@ -11,7 +12,15 @@ use serde_json::{Value, json};
 use super::{Config, Override, TokenizerChoice, dotted};
 
 /// Upstream's configs have these, and nothing reads them.
-pub(super) const IDLE_KEYS: [&str; 3] = ["train", "use_wandb", "cross_attend"];
+pub(super) const IDLE_KEYS: [&str; 7] = [
+    "train",
+    "use_wandb",
+    "cross_attend",
+    "eval_distance",
+    "eval_context_size",
+    "trajectory_eval_distance",
+    "trajectory_eval_context_size",
+];
 /// Metres between frames in upstream's datasets.
 const KNOWN_SPACINGS: [(&str, f64); 5] =
     [("recon", 0.25), ("scand", 0.38), ("tartan_drive", 0.72), ("sacson", 0.255), ("go_stanford", 0.12)];
@@ -116,7 +125,9 @@ impl Config {
 }
 
 pub(super) fn defaults() -> Value {
-    serde_saphyr::from_str(include_str!("defaults.yaml")).expect("the defaults are valid")
+    let mut defaults: Value = serde_saphyr::from_str(include_str!("defaults.yaml")).expect("the defaults are valid");
+    defaults["action_stats"] = json!(ActionStats::default());
+    defaults
 }
 
 fn read_yaml(path: &Path) -> Result<Value> {

@@ -14,7 +14,7 @@ use nwm_datasets::pose::{ActionScale, ActionStats};
 use nwm_datasets::prior::MotionPrior;
 use nwm_datasets::split::Horizon;
 use nwm_datasets::synth::World;
-use nwm_eval::metrics::Metric;
+use nwm_eval::metrics::{Metric, WeightFiles};
 use nwm_eval::planning::PaperPrior;
 use nwm_kernels::Precision;
 use nwm_models::cdit::{Architecture, Cdit};
@@ -22,7 +22,6 @@ use nwm_models::objective::Objective;
 use nwm_models::sampler::{Method, Sampler};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 use optimizer::{AdamW, Ema, Schedule};
 pub use schema::schema;
@@ -88,14 +87,10 @@ pub struct Config {
     pub memory_limit_gib: Option<f64>,
     pub eval_datasets: BTreeMap<String, Dataset>,
 
-    // Upstream's protocol settings. Those that are not public are only carried into checkpoints.
+    // Upstream's protocol settings.
     pub eval_len_traj_pred: Option<usize>,
     pub traj_stride: Option<usize>,
     pub trajectory_eval_len_traj_pred: Option<usize>,
-    eval_distance: Option<Value>,
-    eval_context_size: Option<usize>,
-    trajectory_eval_distance: Option<Distance>,
-    trajectory_eval_context_size: Option<usize>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -226,6 +221,10 @@ impl Config {
     pub fn sampler(&self) -> Result<Sampler> {
         Sampler::new(self.objective, self.eval.sampler, self.eval.sampler_steps)
             .context("check eval.sampler and eval.sampler_steps")
+    }
+
+    pub fn weight_files(&self) -> WeightFiles {
+        crate::hub::weight_files(self.eval.weights_dir.as_deref())
     }
 
     /// The model over latents of this side and depth.

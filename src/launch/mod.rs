@@ -20,7 +20,7 @@ use serde_json::json;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
 
 use crate::config::Timeouts;
-use crate::{Signalled, checkpoint, exit, log, memory};
+use crate::{Signalled, checkpoint, exit, host, log};
 use environment::Placement;
 
 static OWN_RANK: AtomicUsize = AtomicUsize::new(0);
@@ -75,7 +75,7 @@ fn start_others(count: usize) -> Result<(Placement, Vec<Child>)> {
 /// Takes this rank's share of its machine's GPUs and cores, and returns how many ranks are on the machine.
 fn share_machine(ranks: &Ranks) -> Result<usize> {
     let machine = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    let own = (machine, memory::own_status("Cpus_allowed_list"));
+    let own = (machine, host::own_status("Cpus_allowed_list"));
     let all = ranks.exchange(own.clone())?;
     let on_this_machine = |some: &[(String, _)]| some.iter().filter(|other| other.0 == own.0).count();
     cuda::choose_card(environment::local_rank()?.unwrap_or(on_this_machine(&all[..ranks.rank()])));
@@ -90,7 +90,7 @@ fn share_machine(ranks: &Ranks) -> Result<usize> {
 
 /// From here on a signal is only noted in `slot`, instead of ending the process.
 pub fn catch_signals(slot: &Arc<AtomicUsize>) -> Result<()> {
-    let ignored = memory::own_status("SigIgn").and_then(|mask| u64::from_str_radix(&mask, 16).ok()).unwrap_or(0);
+    let ignored = host::own_status("SigIgn").and_then(|mask| u64::from_str_radix(&mask, 16).ok()).unwrap_or(0);
     // `nohup` must keep its meaning.
     let hang_up = Some(SIGHUP).filter(|signal| ignored & (1 << (signal - 1)) == 0);
     for signal in [SIGTERM, SIGINT, SIGUSR1].into_iter().chain(hang_up) {

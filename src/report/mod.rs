@@ -30,7 +30,10 @@ const CURVES: [(&str, &str); 4] = [
 const DISTANCES: u64 = 8;
 
 pub fn write(folders: &[PathBuf], out: &Path) -> Result<()> {
-    let runs = folders.iter().map(|folder| Run::read(folder)).collect::<Result<Vec<_>>>()?;
+    let mut runs = folders.iter().map(|folder| Run::read(folder)).collect::<Result<Vec<_>>>()?;
+    if BTreeSet::from_iter(runs.iter().map(|run| &run.name)).len() < runs.len() {
+        runs.iter_mut().zip(folders).for_each(|(run, folder)| run.name = folder.display().to_string());
+    }
     atomic::write_file(out, page(&runs).into_string().as_bytes())
 }
 
@@ -180,6 +183,7 @@ fn settings(runs: &[Run]) -> Markup {
         details open[runs.len() > 1] {
             summary { @if runs.len() > 1 { "Settings that differ" } @else { "Settings" } }
             table {
+                tr { th {} @for run in runs { th { (run.name) } } }
                 @for key in BTreeSet::from_iter(configs.iter().flat_map(BTreeMap::keys).filter(differs)) {
                     tr { th { (key) } @for config in &configs { td { @if let Some(value) = config.get(key) { (value) } } } }
                 }

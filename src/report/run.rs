@@ -1,13 +1,15 @@
 //! What a run's folder holds for its report.
 
+use std::cmp::Reverse;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use nwm_datasets::listing;
+use nwm_eval::suites::{SAMPLES_FILE, SCORES_FILE};
 use serde_json::Value;
 
-use crate::train::run_folder::{CONFIG_FILE, EVALUATIONS, METRICS_FILE};
+use crate::train::run_folder::{CONFIG_FILE, EVALUATIONS, METRICS_FILE, json_lines};
 
 pub struct Run {
     pub name: String,
@@ -29,7 +31,7 @@ impl Evaluation {
     fn read(folder: &Path) -> Option<Self> {
         Some(Self {
             folder: folder.into(),
-            scores: serde_json::from_slice(&fs::read(folder.join("scores.json")).ok()?).ok()?,
+            scores: serde_json::from_slice(&fs::read(folder.join(SCORES_FILE)).ok()?).ok()?,
         })
     }
 
@@ -38,7 +40,7 @@ impl Evaluation {
     }
 
     pub fn samples(&self) -> Vec<Value> {
-        json_lines(&self.folder.join("samples.jsonl"))
+        json_lines(&self.folder.join(SAMPLES_FILE)).unwrap_or_default()
     }
 }
 
@@ -50,23 +52,20 @@ impl Run {
         let config: Value = config.with_context(|| format!("cannot read {}", path.display()))?;
         let within = |folder: &PathBuf| listing::in_order(folder).unwrap_or_default();
         let steps = within(&folder.join(EVALUATIONS));
-        let found = Vec::from_iter(
-            steps.iter().flat_map(within).flat_map(|it| within(&it)).filter_map(|it| Evaluation::read(&it)),
-        );
-        let mut suites = Vec::from_iter(found.into_iter().rev());
-        suites.sort_by(|a, b| b.suite().cmp(a.suite()));
+        // The quick suite saves in the folder that is named after its settings, and the others one deeper.
+        let folders = steps.iter().flat_map(within).flat_map(|it| within(&it).into_iter().chain([it]));
+        let mut suites = Vec::from_iter(folders.filter_map(|it| Evaluation::read(&it)));
+        suites.sort_by_cached_key(|it| {
+            let saved = fs::metadata(it.folder.join(SCORES_FILE)).and_then(|file| file.modified()).ok();
+            Reverse((it.suite().to_owned(), it.scores["step"].as_u64(), saved))
+        });
         suites.dedup_by(|a, b| a.suite() == b.suite());
         Ok(Self {
             name: config["run_name"].as_str().map_or_else(|| folder.display().to_string(), String::from),
-            metrics: json_lines(&folder.join(METRICS_FILE)),
+            metrics: json_lines(&folder.join(METRICS_FILE))?,
             evaluations: steps.iter().filter_map(|step| Evaluation::read(step)).collect(),
             suites,
             config,
         })
     }
-}
-
-/// A file that is being written may end in half a line.
-fn json_lines(path: &Path) -> Vec<Value> {
-    fs::read(path).unwrap_or_default().split(|&byte| byte == b'\n').flat_map(serde_json::from_slice).collect()
 }

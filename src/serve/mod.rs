@@ -5,19 +5,22 @@ mod api;
 use std::io::Read;
 use std::net::{IpAddr, TcpListener};
 use std::thread;
+use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use serde_json::json;
+use socket2::{SockRef, TcpKeepalive};
 use tiny_http::{Header, Method, Request, Response, Server};
 
 use crate::cli::ServeArgs;
 use crate::report::STYLE;
-use crate::{exit, log};
+use crate::{Failure, exit, log};
 use api::Api;
 
 const MAX_BODY_BYTES: usize = 32 << 20;
 /// A slow sender holds up one of these, and not the model.
 const WORKERS: usize = 8;
+const PATIENCE: Duration = Duration::from_secs(30);
 const POLICY: &str = "default-src 'self'; img-src data:; frame-ancestors 'none'";
 const FILES: [(&str, &str, &str); 4] = [
     ("/", "text/html; charset=utf-8", include_str!("page.html")),
@@ -32,18 +35,21 @@ type Refusal = (u16, String);
 pub fn serve(ServeArgs { host, port, units, model }: ServeArgs) -> Result<()> {
     let listener = TcpListener::bind((host.as_str(), port))
         .map_err(|error| anyhow!("cannot listen on {host}:{port} ({error}); choose another --host or --port"))?;
+    // Connections inherit these: an answer's last packet does not wait, and a sender that vanishes frees its worker.
+    let socket = SockRef::from(&listener);
+    socket.set_tcp_nodelay(true).and_then(|()| socket.set_tcp_keepalive(&TcpKeepalive::new().with_time(PATIENCE)))?;
     let (address, api) = (listener.local_addr()?, Api::open(&model.checkpoint, &model.options, &units)?);
     let server = Server::from_listener(listener, None).map_err(anyhow::Error::from_boxed)?;
     if !address.ip().is_loopback() {
         log::to_stderr("Warning: there is no password, so anyone who can reach this port can use the model");
     }
     model.output.print(&json!({ "url": format!("http://{address}/") }), format!("Drive at http://{address}/"))?;
-    thread::scope(|scope| {
-        for _ in 0..WORKERS {
-            scope.spawn(|| server.incoming_requests().for_each(|request| answer(request, &api, &host)));
-        }
-    });
-    Ok(())
+    let work = || {
+        server.incoming_requests().for_each(|request| answer(request, &api, &host));
+        server.unblock();
+    };
+    thread::scope(|scope| (0..WORKERS).for_each(|_| drop(scope.spawn(work))));
+    bail!(Failure("the system accepts no more connections; raise its limit on open files".into()))
 }
 
 fn answer(mut request: Request, api: &Api, host: &str) {
@@ -104,7 +110,8 @@ fn body(request: &mut Request) -> Result<Vec<u8>, Refusal> {
     if request.body_length() > Some(MAX_BODY_BYTES) {
         return Err(too_large);
     }
-    let read = request.as_reader().take(MAX_BODY_BYTES as u64 + 1).read_to_end(&mut body);
+    let most = request.body_length().unwrap_or(MAX_BODY_BYTES + 1);
+    let read = request.as_reader().take(most as u64).read_to_end(&mut body);
     read.context("the request is cut short").map_err(|error| (400, error.to_string()))?;
     if body.len() > MAX_BODY_BYTES { Err(too_large) } else { Ok(body) }
 }

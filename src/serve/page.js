@@ -8,7 +8,6 @@ const held = new Set();
 // Each has the model's state, its frame and the robot's pose.
 let steps = [];
 let queue = Promise.resolve();
-let pending = 0;
 
 async function post(path, question) {
   const response = await fetch(`api/${path}`, { method: "POST", body: JSON.stringify(question) });
@@ -19,7 +18,6 @@ async function post(path, question) {
 
 // Jobs run one at a time, in the order in which they were asked for.
 function enqueue(job) {
-  pending++;
   queue = queue
     .then(job)
     .then(() => ($("error").textContent = ""))
@@ -27,10 +25,7 @@ function enqueue(job) {
       held.clear();
       $("error").textContent = error.message;
     })
-    .then(() => {
-      pending--;
-      draw();
-    });
+    .then(draw);
 }
 
 function draw() {
@@ -68,14 +63,15 @@ async function drive(keys) {
   steps.push({ state, frame: present, x, y, yaw: from.yaw + turn });
 }
 
-// A key that stays down drives on at twice the robot's own pace, or as fast as the model can.
+// A key that stays down drives on as fast as the model can, up to 30 frames a second.
 let repeating;
 function repeat(delay) {
   clearTimeout(repeating);
   repeating = setTimeout(() => {
     if (!held.size) return;
-    if (!pending) enqueue(() => held.size && drive([...held]));
-    repeat(500 / model.fps);
+    const soonest = performance.now() + 1000 / 30;
+    enqueue(() => held.size && drive([...held]));
+    queue.then(() => repeat(soonest - performance.now()));
   }, delay);
 }
 
@@ -100,7 +96,11 @@ $("undo").onclick = undo;
 
 $("save").onclick = () =>
   enqueue(async () => {
-    const { gif } = await post("animation", { frames: steps.map((step) => step.frame) });
+    // A drive too long for one request is sped up.
+    const bytes = steps.reduce((sum, step) => sum + step.frame.length, 0);
+    const stride = Math.ceil(Math.max(steps.length / 2000, bytes / 16e6));
+    const frames = steps.filter((_, place) => place % stride === 0).map((step) => step.frame);
+    const { gif } = await post("animation", { frames });
     Object.assign(document.createElement("a"), { href: `data:image/gif;base64,${gif}`, download: "drive.gif" }).click();
   });
 

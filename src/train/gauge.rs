@@ -23,6 +23,8 @@ pub struct Gauge {
 impl Gauge {
     pub fn new(run: &Run, [first, last]: [u64; 2]) -> Self {
         let bar = progress::bar_if(run.team.ranks.leads(), "Training", last as usize).with_position(first);
+        // The steps of earlier starts must not count as done in no time.
+        bar.tick();
         bar.reset_eta();
         Self { bar, limit: run.limit, steps: [(Instant::now(), 0)].into(), losses: VecDeque::new() }
     }

@@ -1,12 +1,12 @@
 //! A run's folder: its lock, its log, its metrics and its report.
 
 use std::fs::{self, File, TryLockError};
-use std::io::Write;
-use std::path::PathBuf;
+use std::io::{ErrorKind, Write};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use indicatif::HumanBytes;
-use nwm_datasets::atomic;
+use nwm_datasets::{atomic, listing};
 use nwm_eval::suites::Report;
 use nwm_kernels::Layout;
 use serde_json::Value;
@@ -86,24 +86,31 @@ impl RunFolder {
         atomic::try_folder(&self.evaluations())
     }
 
-    /// Records the settings, and sets aside the metrics of steps that will be taken again.
+    /// Records the settings, and sets aside the metrics and evaluations of steps that will be taken again.
     pub fn begin(&mut self, config: &Config, step: u64) -> Result<()> {
         let settings = CONFIG_HEADING.to_owned() + &serde_saphyr::to_string(&config.to_tree()?)?;
         atomic::write_file(&self.path.join(CONFIG_FILE), settings.as_bytes())?;
         let path = self.path.join(METRICS_FILE);
-        let earlier = path
-            .exists()
-            .then(|| fs::read(&path))
-            .transpose()
-            .with_context(|| format!("cannot read {}", path.display()))?;
-        let lines = earlier.iter().flat_map(|bytes| bytes.split(|&byte| byte == b'\n'));
-        // A kill may have left half a line.
-        let (kept, abandoned): (Vec<Value>, _) =
-            lines.flat_map(serde_json::from_slice).partition(|line: &Value| line["step"].as_u64() <= Some(step));
+        let (kept, abandoned): (Vec<_>, _) =
+            json_lines(&path)?.into_iter().partition(|line| line["step"].as_u64() <= Some(step));
         abandoned.iter().for_each(|line| self.append("metrics.abandoned.jsonl", line));
         atomic::write_file(&path, String::from_iter(kept.iter().map(|line| format!("{line}\n"))).as_bytes())?;
+        self.abandon_evaluations(step).context("cannot set later evaluations aside")?;
         self.events = Some(Events::create(&self.path.join("tensorboard"), step).context("cannot start an event file")?);
         self.shelf.tidy()
+    }
+
+    fn abandon_evaluations(&self, after: u64) -> Result<()> {
+        let aside = self.path.join("eval.abandoned");
+        for folder in listing::visible(&self.evaluations()).unwrap_or_default() {
+            let step = listing::stem(&folder);
+            if step.parse().is_ok_and(|step: u64| step > after) {
+                let vacant = (1..).map(|number| aside.join(format!("{step}-{number}"))).find(|name| !name.exists());
+                fs::create_dir_all(&aside)?;
+                fs::rename(&folder, vacant.expect("numbers do not end"))?;
+            }
+        }
+        Ok(())
     }
 
     /// A full disk must not end the run, so a line that cannot be written is only shown.
@@ -151,4 +158,13 @@ impl RunFolder {
             self.say(&format!("Warning: cannot write {name}: {error}"));
         }
     }
+}
+
+/// The file may be missing, and a kill may have left half a line.
+pub fn json_lines(path: &Path) -> Result<Vec<Value>> {
+    let bytes = match fs::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
+        read => read.with_context(|| format!("cannot read {}", path.display()))?,
+    };
+    Ok(bytes.split(|&byte| byte == b'\n').flat_map(serde_json::from_slice).collect())
 }

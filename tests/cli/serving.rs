@@ -75,6 +75,7 @@ fn the_api_answers_as_the_commands_do() {
         ("predict", json!({ "state": state, "actions": vec![json!({}); 257] }), "256"),
         ("plan", json!({ "state": state, "goal": "junk" }), "goal"),
         ("plan", json!({ "state": state, "goal": goal, "search": { "population": 1_000_000 } }), "population"),
+        ("plan", json!({ "state": state, "goal": goal, "search": { "population": 9999, "repeats": 99 } }), "limit"),
         ("animation", json!({ "frames": [goal] }), "size"),
     ] {
         let (status, answer) = post(&address, path, question);
@@ -97,6 +98,7 @@ fn other_origins_and_oversized_requests_are_refused() {
         (format!("POST /api/predict HTTP/1.1\r\nHost: {address}\r\nOrigin: http://other.example"), 403),
         (format!("POST /api/predict HTTP/1.1\r\nHost: {address}\r\nOrigin: null"), 403),
         (format!("POST /api/predict HTTP/1.1\r\nHost: {address}\r\nContent-Length: 99999999999"), 413),
+        (format!("POST /api/plan HTTP/1.1\r\nHost: {address}\r\nConnection: Upgrade\r\nContent-Length: 0"), 400),
         (format!("GET /../config.yaml HTTP/1.1\r\nHost: {address}"), 404),
         ("GET / HTTP/1.1\r\nHost: localhost:9000\r\nOrigin: http://localhost:9000".into(), 200),
     ] {

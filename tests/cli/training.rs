@@ -83,7 +83,10 @@ fn engines_and_micro_batches_agree_on_mixed_datasets() {
 fn a_run_folder_holds_what_scripts_read() {
     let lab = Lab::new();
     lab.run("train config.yaml --epochs 1 --log-every 3 --eval-every 4 --set lr_schedule.warmup_steps=6");
-    assert_eq!(lab.list("out/run"), ["checkpoints", "config.yaml", "eval", "log.txt", "metrics.jsonl", "report.html", "tensorboard"]);
+    assert_eq!(
+        lab.list("out/run"),
+        ["checkpoints", "config.yaml", "eval", "log.txt", "metrics.jsonl", "report.html", "tensorboard"]
+    );
     assert_eq!(lab.list("out/run/eval"), ["0000004", "0000008", "0000009"]);
     assert_eq!(lab.metric("run", "step"), [3.0, 6.0, 9.0]);
     assert_eq!(lab.metric("run", "lr"), [1e-3, 2e-3, 2e-3]);

@@ -71,6 +71,23 @@ fn the_schema_takes_what_nwm_takes_and_finds_a_typo() {
 }
 
 #[test]
+fn the_report_has_the_newest_evaluations_and_none_of_abandoned_steps() {
+    let lab = Lab::new();
+    lab.run("train config.yaml --max-steps 4 --ckpt-every 2 --eval-every 2");
+    std::fs::remove_dir_all(lab.path("out/run/checkpoints/0000004")).unwrap();
+    lab.run("train config.yaml --max-steps 3");
+    ["eval out/run --samples 5", "eval out/run --samples 7", "report out/run"].iter().for_each(|it| drop(lab.run(it)));
+    let page = lab.text("out/run/report.html");
+    assert!(page.contains("suite, step 3") && !page.contains("suite, step 4"));
+    assert!(page.contains(">7 samples") && !page.contains(">5 samples"));
+    assert!(lab.path("out/run/eval.abandoned/0000004-1/scores.json").exists());
+
+    lab.run("train config.yaml --max-steps 1 --set results_dir=other");
+    lab.run("report out/run other/run");
+    assert!(lab.text("report.html").contains("<h1>out/run, other/run</h1>"));
+}
+
+#[test]
 fn init_writes_a_ready_file_and_never_over_one() {
     let lab = Lab::new();
     lab.run("init quickstart");

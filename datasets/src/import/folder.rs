@@ -7,14 +7,12 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::pose_file::{self, Row, seconds};
 use super::recording::Timeline;
-use super::{Settings, axes};
+use super::{LEAST_UNIX_TIME, Settings, axes};
 use crate::listing;
 use crate::pose::Pose;
 
 const POSE_FILES: [&str; 4] = ["poses.txt", "poses.csv", "groundtruth.txt", "groundtruth.csv"];
 const TIME_FILES: [&str; 2] = ["times.txt", "timestamps.txt"];
-/// A whole number below this in an image's name counts frames, and is no time.
-const LEAST_STAMP: f64 = 1e8;
 
 pub struct Folder {
     pub images: Vec<PathBuf>,
@@ -103,7 +101,7 @@ impl Folder {
             |image: &PathBuf| listing::stem(image).rsplit(|char: char| !char.is_ascii_digit()).next()?.parse().ok();
         let numbers: Vec<f64> = self.images.iter().map(last_digits).collect::<Option<_>>().unwrap_or_default();
         match numbers.windows(2).map(|pair| pair[1] - pair[0]).reduce(f64::min).filter(|&step| step >= 1.0) {
-            Some(step) if numbers[numbers.len() - 1] < LEAST_STAMP => {
+            Some(step) if numbers[numbers.len() - 1] < LEAST_UNIX_TIME => {
                 numbers.iter().map(|it| (it - numbers[0]) / step).collect()
             }
             _ => (0..self.images.len()).map(|count| count as f64).collect(),
@@ -130,8 +128,9 @@ impl Folder {
 
     fn times(&self) -> Result<Option<Vec<f64>>> {
         let Some(listing @ Listing { file, .. }) = &self.times else {
-            let stamp =
-                |image: &PathBuf| number(image).filter(|&it| it >= LEAST_STAMP || listing::stem(image).contains('.'));
+            let stamp = |image: &PathBuf| {
+                number(image).filter(|&it| it >= LEAST_UNIX_TIME || listing::stem(image).contains('.'))
+            };
             return Ok(self.images.iter().map(|image| stamp(image).map(seconds)).collect());
         };
         let times =

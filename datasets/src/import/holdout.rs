@@ -3,14 +3,13 @@
 use std::collections::HashSet;
 
 use super::clips::SHORTEST;
-use super::{CONTEXT, Outcome};
+use super::{CONTEXT, LEAST_UNIX_TIME, Outcome};
 use crate::split::{self, Horizon};
 use crate::trajectory::fingerprint_of;
 
 const HORIZONS: [usize; 5] = [64, 32, 16, 8, 4];
-/// Recordings that are no further apart in Unix time are parts of one drive. Smaller times are not Unix times.
+/// Recordings that are no further apart in Unix time are parts of one drive.
 const SAME_DRIVE_SECONDS: f64 = 5.0;
-const LEAST_UNIX_TIME: f64 = 1e8;
 /// Of all frames, that one drive of the test split may have.
 const LARGEST_SHARE: f64 = 0.55;
 

@@ -26,6 +26,8 @@ use writer::Staging;
 
 /// Frames of context in the config that is written.
 pub const CONTEXT: usize = 4;
+/// A smaller number counts frames, or the seconds since some start.
+const LEAST_UNIX_TIME: f64 = 1e8;
 
 pub struct Settings {
     /// Of the dataset.

@@ -11,6 +11,8 @@ use crate::metrics::Metric;
 
 pub const MAX_FRAMES: usize = 1024;
 pub const MAX_POPULATION: usize = 10_000;
+/// Candidates, iterations, repeats and frames, multiplied.
+const MAX_WORK: usize = 10_000_000;
 
 /// How far an imagined frame is from the goal.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -89,7 +91,7 @@ impl Search {
             "the paper's planning has no constraints and a stride of 1; leave those out, or --protocol paper"
         );
         let population = count("population", self.population, [64, 120], MAX_POPULATION)?;
-        Ok(Settled {
+        let settled = Settled {
             frames: count("horizon", self.frames, [8, 8], MAX_FRAMES)?,
             stride: (paper || self.stride.is_some())
                 .then(|| count("stride", self.stride, [1, 1], MAX_FRAMES))
@@ -102,6 +104,9 @@ impl Search {
             constraints: self.constraints.clone(),
             sampler: if paper { picture_sampler } else { Sampler::rough(objective, self.sampler, self.sampler_steps)? },
             picture_sampler,
-        })
+        };
+        let work = population * settled.iterations * settled.repeats * settled.frames;
+        ensure!(work <= MAX_WORK, "population × iterations × repeats × horizon is {work}, and the limit is {MAX_WORK}");
+        Ok(settled)
     }
 }

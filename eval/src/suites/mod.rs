@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 pub use cases::TestSet;
 pub use indexed::{IndexedSuite, Judge, Settings};
 pub use quick::{QuickSettings, QuickSuite};
-pub use report::{Horizon, PICTURES_FILE, Protocol, ROLLOUTS_FILE, Report};
+pub use report::{Horizon, PICTURES_FILE, Protocol, ROLLOUTS_FILE, Report, SAMPLES_FILE, SCORES_FILE};
 pub use sample::Summary;
 pub use track::TestData;
 

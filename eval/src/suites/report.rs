@@ -15,6 +15,8 @@ use super::sample::{Sample, Summary};
 use crate::metrics::Scores;
 use crate::planning::Settled;
 
+pub const SCORES_FILE: &str = "scores.json";
+pub const SAMPLES_FILE: &str = "samples.jsonl";
 pub const PICTURES_FILE: &str = "pictures.png";
 pub const ROLLOUTS_FILE: &str = "rollouts.gif";
 /// The paper's names for the errors of a plan.
@@ -145,8 +147,8 @@ impl Report {
     pub fn save(&self, folder: &Path) -> Result<()> {
         frame::write_png(&folder.join(PICTURES_FILE), &self.sheet)?;
         self.rollouts.iter().try_for_each(|gif| atomic::write_file(&folder.join(ROLLOUTS_FILE), gif))?;
-        atomic::write_file(&folder.join("samples.jsonl"), &self.lines)?;
-        atomic::write_file(&folder.join("scores.json"), &serde_json::to_vec_pretty(self)?)
+        atomic::write_file(&folder.join(SAMPLES_FILE), &self.lines)?;
+        atomic::write_file(&folder.join(SCORES_FILE), &serde_json::to_vec_pretty(self)?)
     }
 }
 

@@ -1,23 +1,21 @@
 //! From a config's datasets to training and test sets.
 
+mod training;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use image::RgbImage;
-use nwm_datasets::cache::{Gap, LatentCache, LatentFormat, Posterior, Scrutiny};
 use nwm_datasets::pose::ActionScale;
 use nwm_datasets::prior::MotionPrior;
 use nwm_datasets::split::Split;
-use nwm_datasets::training::{Source, TrainingSet};
 use nwm_eval::suites::{QuickSettings, QuickSuite, TestData, TestSet};
 use nwm_eval::tokenizer::Tokenizer;
-use nwm_kernels::ranks::Ranks;
-use nwm_kernels::{Engine, pulse};
+use nwm_kernels::Engine;
 
 use crate::config::{Config, Dataset};
-use crate::log::grouped;
-use crate::{hub, robot};
+use crate::robot;
+pub use training::TrainingData;
 
 /// By dataset.
 pub type Splits = BTreeMap<String, Split>;
@@ -120,69 +118,10 @@ fn scale(config: &Config, name: &str) -> ActionScale {
     config.scale(metric_waypoint_spacing.or((!poses).then_some(1.0)).expect("spacings have been measured"))
 }
 
-/// The training splits, with their places in the latent cache.
-pub struct TrainingData {
-    pub splits: Splits,
-    /// In the splits' order.
-    caches: Vec<LatentCache>,
-}
-
-impl TrainingData {
-    /// Looks for every frame.
-    pub fn open(config: &Config, splits: Splits, format: &LatentFormat) -> Result<Self> {
-        let caches = splits.values().map(|split| LatentCache::open(&config.cache_dir(), format, split));
-        Ok(Self { caches: caches.collect::<Result<_>>()?, splits })
-    }
-
-    pub fn fingerprints(&self) -> BTreeMap<String, String> {
-        let all = self.splits.iter().zip(&self.caches);
-        all.map(|((name, split), cache)| (name.clone(), split.fingerprint() + &cache.fingerprint)).collect()
-    }
-
-    /// Encodes whatever the cache lacks, and returns how many frames that was. The ranks take turns by file.
-    pub fn encode(
-        &self,
-        mut encoder: impl FnMut(&[RgbImage]) -> Result<Vec<Posterior>>,
-        scrutiny: Scrutiny,
-        ranks: &Ranks,
-        say: impl Fn(&str),
-    ) -> Result<usize> {
-        let mut encoded = 0;
-        for ((name, split), cache) in self.splits.iter().zip(&self.caches) {
-            let mut fill = |gaps: &[Gap]| {
-                cache.fill(split, gaps, ranks.leads(), |images| encoder(images).inspect(|_| pulse::beat()))
-            };
-            let gaps = pulse::patiently(|| cache.gaps(split, scrutiny));
-            let (own, others): (Vec<_>, Vec<_>) =
-                gaps.into_iter().partition(|gap| gap.number % ranks.count() == ranks.rank());
-            if let missing @ 1.. = ranks.exchange(own.iter().map(Gap::frames).sum::<usize>())?.iter().sum() {
-                say(&format!("Encoding {} frames of {name} into {}", grouped(missing), cache.folder.display()));
-                encoded += missing;
-            }
-            fill(&own).and_then(|()| ranks.meet())?;
-            // These are there by now, unless this node has its own copy of the frames, and so its own keys.
-            fill(&others)?;
-        }
-        Ok(encoded)
-    }
-
-    pub fn into_set(self, config: &Config) -> TrainingSet {
-        let source = |((name, split), latents): ((String, _), _)| Source {
-            split,
-            latents,
-            scale: scale(config, &name),
-            goals: config.datasets[&name].goals_per_obs,
-            weight: config.datasets[&name].weight,
-            has_poses: config.datasets[&name].poses,
-        };
-        TrainingSet { sources: self.splits.into_iter().zip(self.caches).map(source).collect(), seed: config.seed }
-    }
-}
-
 pub fn quick_suite(config: &Config, splits: Splits, tokenizer: Tokenizer, engine: Engine) -> Result<QuickSuite> {
     let set = |(name, split): (String, Split)| TestSet { scale: scale(config, &name), name, split };
     let (samples, seed, metrics) = (config.eval.samples, config.eval.seed, config.eval.metrics.clone());
-    let weight_files = hub::weight_files(config.eval.weights_dir.as_deref());
+    let weight_files = config.weight_files();
     let settings = QuickSettings { samples, seed, sampler: config.sampler()?, metrics, weight_files };
     QuickSuite::new(&Vec::from_iter(splits.into_iter().map(set)), settings, tokenizer, engine)
 }
