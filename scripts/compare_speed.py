@@ -41,7 +41,9 @@ class Row:
         ours, peer = self.ours, self.peer
         memory = f"{ours.peak_gib:.2f} / {peer.peak_gib:.2f}" if ours.peak_gib and peer.peak_gib else ""
         cells = [f"{ours.per_second:.3g}", f"{peer.per_second:.3g}", f"{ours.per_second / peer.per_second:.2f}x"]
-        return " | ".join(["", self.work, *cells, f"{ours.per_second * self.gflop / limit:.0%} of {limit:.0f}", memory, ""]).strip()
+        return " | ".join(
+            ["", self.work, *cells, f"{ours.per_second * self.gflop / limit:.0%} of {limit:.0f}", memory, ""]
+        ).strip()
 
 
 def measure(*command: object, environment: dict[str, str] | None = None) -> Timing:
@@ -72,7 +74,9 @@ class Race:
         script = ROOT / "reference" / ("peer_images.py" if job in IMAGE_GFLOP else "peer_bench.py")
         # Upstream's recipe is compiled.
         modes = [[]] if self.args.eager else [["--compile"]] if "--vae" in flags else [[], ["--compile"]]
-        timings = [measure(sys.executable, script, job, *flags, *it, environment=AVX2_ONLY if avx2 else {}) for it in modes]
+        timings = [
+            measure(sys.executable, script, job, *flags, *it, environment=AVX2_ONLY if avx2 else {}) for it in modes
+        ]
         return max(timings, key=lambda timing: timing.per_second)
 
     def forward_gflop(self, model: str) -> float:
@@ -112,7 +116,9 @@ class Race:
         ours = self.ours("train", *flags, environment={"LD_PRELOAD": str(library)})
         # Half the width, and half the numbers in it.
         gflop = 4 * 3 * self.forward_gflop(self.model)
-        yield Row(f"Training samples, {self.model}, AVX2 only", ours, self.peer("train", *flags, "--fp32", avx2=True), gflop)
+        yield Row(
+            f"Training samples, {self.model}, AVX2 only", ours, self.peer("train", *flags, "--fp32", avx2=True), gflop
+        )
 
     def commands(self) -> Iterator[Row]:
         """By the wall clock, from start to exit. PyTorch would take hours over the suites, so its parts are added up."""
@@ -171,7 +177,9 @@ def main() -> None:
     cli.add_argument("--models", nargs="+", choices=PRESETS)
     for flag, default in (("batch-size", 2), ("image-size", 224), ("steps", 5)):
         cli.add_argument(f"--{flag}", type=int, default=default)
-    cli.add_argument("--limit", type=float, help="the hardware's bf16 GFLOP/s; by default a CPU's, measured at each row")
+    cli.add_argument(
+        "--limit", type=float, help="the hardware's bf16 GFLOP/s; by default a CPU's, measured at each row"
+    )
     cli.add_argument("--eager", action="store_true", help="never compile the peer, which is quick and flatters nwm")
     args = cli.parse_args()
 

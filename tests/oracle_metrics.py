@@ -77,7 +77,9 @@ def dreamsim():
     Path("models").mkdir()
     head = DINOHead(768, 2048)
     student = {f"module.head.{name}": tensor for name, tensor in head.state_dict().items()}
-    torch.save({"student": student | {"module.head.last_layer.weight": torch.ones(1)}}, "models/dino_vitb16_pretrain.pth")
+    torch.save(
+        {"student": student | {"module.head.last_layer.weight": torch.ones(1)}}, "models/dino_vitb16_pretrain.pth"
+    )
     for name in ("clip", "open_clip"):
         model = vit_base()
         model.pos_drop = torch.nn.LayerNorm(768)
@@ -110,7 +112,10 @@ def paths():
         pair, part = (path(plan["true_waypoints"]), path(plan["waypoints"])), PoseRelation.translation_part
         results = main_ape.ape(*pair, part), main_rpe.rpe(*pair, part, delta=1, delta_unit=Unit.frames)
         errors.append([result.stats["rmse"] for result in results])
-    return {"errors": np.mean(errors, 0).tolist(), "index": pickle.loads(Path("scores/room/navigation_eval.pkl").read_bytes())}
+    return {
+        "errors": np.mean(errors, 0).tolist(),
+        "index": pickle.loads(Path("scores/room/navigation_eval.pkl").read_bytes()),
+    }
 
 
 if __name__ == "__main__":

@@ -30,7 +30,10 @@ def messages(store, compressed, start):
         yaw, still = 0.5 * time / 1e9, make("Vector3", 0, 0, 0)
         point = make("Point", 2 * math.sin(yaw) + 1e-9 * (start != START), 2 - 2 * math.cos(yaw), 0.2)
         pose = make("Pose", point, make("Quaternion", 0, 0, math.sin(yaw / 2), math.cos(yaw / 2)))
-        parts = make("PoseWithCovariance", pose, np.zeros(36)), make("TwistWithCovariance", make("Twist", still, still), np.zeros(36))
+        parts = (
+            make("PoseWithCovariance", pose, np.zeros(36)),
+            make("TwistWithCovariance", make("Twist", still, still), np.zeros(36)),
+        )
         yield time, "/odom", make(ODOMETRY, header(time), "base_link", *parts)
     for frame in range(72):
         time, pixels = frame * 10**9 // 12, np.full((12, 16, 3), (3 * frame, 100, 200), np.uint8)

@@ -53,7 +53,11 @@ def save():
     Path(LATEST).parent.mkdir(parents=True)
     torch.save(checkpoint, LATEST)
     torch.save(checkpoint | {"args": Trap()}, "trapped.pth.tar")
-    torch.save({"ema": {name: tensor.bfloat16() for name, tensor in ema.items()}}, "old.pth", _use_new_zipfile_serialization=False)
+    torch.save(
+        {"ema": {name: tensor.bfloat16() for name, tensor in ema.items()}},
+        "old.pth",
+        _use_new_zipfile_serialization=False,
+    )
     save_file({"output": forward(ema).contiguous()}, "expected.safetensors")
 
 

@@ -26,7 +26,10 @@ def schema(*files):
 
     validator = jsonschema.Draft7Validator(json.loads(Path("schema.json").read_text()))
     validator.check_schema(validator.schema)
-    return {file: [error.message for error in validator.iter_errors(yaml.safe_load(Path(file).read_text()))] for file in files}
+    return {
+        file: [error.message for error in validator.iter_errors(yaml.safe_load(Path(file).read_text()))]
+        for file in files
+    }
 
 
 def terminal(*command):
@@ -51,7 +54,10 @@ def browse(url, act):
         page, faults = browser.new_page(viewport={"width": 1440, "height": 900}), []
         page.on("pageerror", lambda error: faults.append(str(error)))
         page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-        page.on("console", lambda line: line.type == "error" and "status of 400" not in line.text and faults.append(line.text))
+        page.on(
+            "console",
+            lambda line: line.type == "error" and "status of 400" not in line.text and faults.append(line.text),
+        )
         page.on("request", lambda request: request.url.startswith((url, "data:")) or faults.append(request.url))
         page.goto(url)
         result = act(page)
@@ -66,7 +72,9 @@ def report(file):
             "title": page.inner_text("h1"),
             "charts": page.locator(".chart figcaption").all_inner_texts(),
             "lines": page.locator(".chart").first.locator("svg[role=img] polyline").count(),
-            "pictures": page.evaluate("[...document.images].filter(it => it.naturalWidth).map(it => it.src.slice(11, 14))"),
+            "pictures": page.evaluate(
+                "[...document.images].filter(it => it.naturalWidth).map(it => it.src.slice(11, 14))"
+            ),
         }
 
     return browse(Path(file).resolve().as_uri(), read)
