@@ -13,14 +13,14 @@ use half::f16;
 use half::slice::HalfFloatSliceExt;
 use half::vec::HalfFloatVecExt;
 use image::RgbImage;
-use rand::{Rng, RngExt};
-use rand_distr::StandardNormal;
+use rand::Rng;
 use rayon::prelude::*;
+use wide::f32x8;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use crate::split::Split;
 use crate::trajectory::Trajectory;
-use crate::{atomic, checksum, frame, progress};
+use crate::{atomic, checksum, draws, frame, progress};
 
 /// Frames in a file: the most that a kill loses, or that one changed frame costs.
 const RUN: usize = 32;
@@ -37,10 +37,11 @@ pub struct Posterior {
 
 impl Posterior {
     pub fn draw(self, rng: &mut impl Rng) -> Vec<f32> {
-        let Self { mut mean, log_variance } = self;
-        for (value, log_variance) in mean.iter_mut().zip(log_variance) {
-            *value += (0.5 * log_variance).exp() * rng.sample::<f32, _>(StandardNormal);
-        }
+        let Self { mut mean, log_variance: mut spread } = self;
+        let noise = draws::normal(rng, spread.len());
+        spread.resize(spread.len().next_multiple_of(8), 0.0);
+        spread.as_chunks_mut().0.iter_mut().for_each(|it| *it = (f32x8::from_array(*it) * 0.5).exp().to_array());
+        mean.iter_mut().zip(spread).zip(noise).for_each(|((value, deviation), noise)| *value += deviation * noise);
         mean
     }
 }

@@ -1,8 +1,10 @@
 //! Randomness without state: every draw is a function of the seed, its purpose and its position.
 
-use rand::{Rng, RngExt, SeedableRng};
+use std::f32::consts::TAU;
+
+use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use rand_distr::StandardNormal;
+use wide::{f32x8, i32x8, u32x8};
 use xxhash_rust::xxh3::xxh3_64;
 
 pub type Stream = ChaCha8Rng;
@@ -22,8 +24,23 @@ pub fn stream(seed: u64, purpose: Purpose, position: u64) -> Stream {
     Stream::from_seed(bytemuck::cast([seed, purpose as u64, position, 0].map(u64::to_le)))
 }
 
+/// By Box and Muller's transform, which has no branches and so takes eight pairs at a time.
 pub fn normal(rng: &mut impl Rng, len: usize) -> Vec<f32> {
-    (0..len).map(|_| rng.sample(StandardNormal)).collect()
+    // In (0, 1), from 23 bits.
+    let uniform = |bits: [f32; 8]| {
+        let whole: i32x8 = bytemuck::cast(bytemuck::cast::<_, u32x8>(bits) >> 9);
+        (whole.round_float() + 0.5) * 2f32.powi(-23)
+    };
+    let mut groups = vec![[[0f32; 8]; 2]; len.div_ceil(16)];
+    rng.fill_bytes(bytemuck::cast_slice_mut(&mut groups));
+    for group in &mut groups {
+        let radius: f32x8 = (uniform(group[0]).ln() * -2.0).sqrt();
+        let (sin, cos) = (uniform(group[1]) * TAU).sin_cos();
+        *group = [(radius * sin).to_array(), (radius * cos).to_array()];
+    }
+    let mut values = groups.into_flattened().into_flattened();
+    values.truncate(len);
+    values
 }
 
 /// Entry `position` of an endless sequence that passes through `0..len` in a new order each time.
@@ -48,6 +65,20 @@ pub fn shuffled(seed: u64, len: usize, position: u64) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn normal_draws_have_the_right_tails_and_no_correlation() {
+        let values = normal(&mut stream(0, Purpose::Noise, 0), 1_000_003);
+        let count = values.len() as f64;
+        for (bound, expected) in [(-3.0, 0.00135), (-1.0, 0.15866), (0.0, 0.5), (0.5, 0.69146), (2.0, 0.97725)] {
+            let share = values.iter().filter(|&&value| value < bound).count() as f64 / count;
+            assert!((share - expected).abs() < 4.0 * (expected * (1.0 - expected) / count).sqrt(), "{bound}: {share}");
+        }
+        for (lag, power, expected) in [(1, 1, 0.0), (8, 1, 0.0), (8, 2, 1.0), (16, 1, 0.0)] {
+            let products = values.iter().zip(&values[lag..]).map(|(a, b)| f64::from(a * b).powi(power));
+            assert!((products.sum::<f64>() / count - expected).abs() < 0.005 * f64::from(power.pow(2)), "{lag}");
+        }
+    }
 
     #[test]
     fn every_epoch_visits_every_entry_once_in_its_own_order() {

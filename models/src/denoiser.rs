@@ -4,6 +4,7 @@ use std::sync::LazyLock;
 
 use anyhow::{Result, ensure};
 use nwm_kernels::{Engine, Graph, Loss, LossTerms, Network, Recorder, Value, Weights};
+use wide::f32x8;
 
 use crate::cdit::{BatchShape, Cdit, SCALAR_FEATURES};
 use crate::layers::{Graphs, Patches};
@@ -70,10 +71,13 @@ fn features(scalars: impl Iterator<Item = f32>) -> Vec<f32> {
     const COUNT: usize = SCALAR_FEATURES / 2;
     static RATES: LazyLock<[f32; COUNT]> =
         LazyLock::new(|| std::array::from_fn(|i| (i as f32 * (-1e4f64.ln() / COUNT as f64) as f32).exp()));
-    scalars
-        .flat_map(|scalar| [f32::cos, f32::sin].map(|wave| RATES.map(|rate| wave(scalar * rate))))
-        .flatten()
-        .collect()
+    let mut features = Vec::new();
+    for scalar in scalars {
+        let waves: [_; COUNT / 8] =
+            std::array::from_fn(|i| (f32x8::from_array(RATES.as_chunks().0[i]) * scalar).sin_cos());
+        features.extend_from_slice(bytemuck::cast_slice(&[waves.map(|(_, cos)| cos), waves.map(|(sin, _)| sin)]));
+    }
+    features
 }
 
 fn with_loss(model: &Cdit, g: &mut Recorder, shape: BatchShape, recompute: bool) -> Value {

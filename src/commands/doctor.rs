@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use nwm_datasets::listing;
 use nwm_kernels::gpu::cuda::{self, Card, Toolkit};
 use nwm_kernels::{Device, Engine, EngineKind, checks};

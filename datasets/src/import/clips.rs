@@ -140,7 +140,7 @@ fn resample(times: &[f64], period: f64) -> Vec<Vec<usize>> {
         loop {
             let (last, next_tick) = (times[run[run.len() - 1]], tick + period);
             rest = &rest[rest.partition_point(|&frame| times[frame] - last < 0.5 * period)..];
-            let near = rest.iter().take_while(|&&frame| times[frame] - last < 1.6 * period).enumerate();
+            let near = rest.iter().take_while(|&&frame| times[frame] - last < 1.75 * period).enumerate();
             let miss = |frame: usize| (times[frame] - next_tick).abs();
             let Some((at, &frame)) = near.min_by(|a, b| miss(*a.1).total_cmp(&miss(*b.1))) else { break };
             // A camera that runs a little off the rate would drift away from the ticks.
