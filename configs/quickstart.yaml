@@ -1,4 +1,4 @@
-# A small model that learns a generated room in about a minute, with no download.
+# A small model that learns a generated room in a minute or two, with no download.
 run_name: quickstart
 results_dir: logs
 
@@ -17,10 +17,10 @@ len_traj_pred: 4
 
 batch_size: 8
 lr: 2e-3
-lr_schedule: { shape: cosine, warmup_steps: 100, steps: 4000 }
+lr_schedule: { shape: cosine, warmup_steps: 100, steps: 3400 }
 adamw: { betas: [0.9, 0.95] }
 grad_clip_val: 1.0
-max_steps: 4000
+max_steps: 3400
 
 log_every: 250
-eval: { samples: 128, sampler_steps: 8 }
+eval: { samples: 128 }

@@ -33,16 +33,19 @@ pub struct Sampler {
 impl Sampler {
     /// Fills in what is left open with the objective's default.
     pub fn new(objective: Objective, method: Option<Method>, steps: Option<usize>) -> Result<Sampler> {
-        let (methods, advice, default_steps, fewest): (&[Method], _, _, _) = match objective {
-            Objective::Epsilon => (
-                &[Method::Ddpm, Method::Ddim, Method::Dpm],
-                "objective epsilon is sampled by ddpm, ddim or dpm++",
-                50,
-                2,
-            ),
-            Objective::Flow => (&[Method::Euler], "objective flow is sampled by euler", 16, 1),
+        let (methods, advice, fewest): (&[Method], _, _) = match objective {
+            Objective::Epsilon => {
+                (&[Method::Dpm, Method::Ddim, Method::Ddpm], "objective epsilon is sampled by ddpm, ddim or dpm++", 2)
+            }
+            Objective::Flow => (&[Method::Euler], "objective flow is sampled by euler", 1),
         };
-        let (method, steps) = (method.unwrap_or(methods[0]), steps.unwrap_or(default_steps));
+        let method = method.unwrap_or(methods[0]);
+        // `docs/evaluation.md` has the scores behind these.
+        let steps = steps.unwrap_or(match method {
+            Method::Ddpm => 25,
+            Method::Ddim | Method::Dpm => 10,
+            Method::Euler => 8,
+        });
         ensure!(methods.contains(&method), "the sampler does not suit the model: {advice}");
         ensure!((fewest..=LEVELS).contains(&steps), "sampler steps must be from {fewest} to {LEVELS}, not {steps}");
         Ok(Sampler { method, steps })
@@ -50,10 +53,7 @@ impl Sampler {
 
     /// As [`Sampler::new`], with defaults that find the layout of a frame and leave out its detail.
     pub fn rough(objective: Objective, method: Option<Method>, steps: Option<usize>) -> Result<Sampler> {
-        match objective {
-            Objective::Epsilon => Sampler::new(objective, method.or(Some(Method::Dpm)), steps.or(Some(5))),
-            Objective::Flow => Sampler::new(objective, method, steps.or(Some(4))),
-        }
+        Sampler::new(objective, method, steps.or(Some(if objective == Objective::Flow { 4 } else { 5 })))
     }
 
     pub fn steps(self) -> usize {

@@ -156,6 +156,7 @@ fn results(run: &Run, evaluation @ Evaluation { folder, scores }: &Evaluation) -
     html! {
         section {
             h3 { (run.name) ": " (evaluation.suite()) " suite, step " (scores["step"]) }
+            p { (scores["protocol"]["steps"]) " steps of " (scores["protocol"]["sampler"].as_str().unwrap_or_default()) }
             table {
                 tr { th { (scores["samples"]) " samples" } @for metric in metric_names(scores) { th { (metric) } } }
                 @for (place, (name, row)) in rows(scores).enumerate() {
