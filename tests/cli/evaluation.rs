@@ -25,7 +25,7 @@ fn eval_repeats_the_runs_own_evaluation_however_the_checkpoint_is_named() {
     lab.fails("eval bare.safetensors", 2, &["--config"]);
     assert_eq!(lab.json("eval bare.safetensors --config config.yaml")["metrics"]["psnr"], during["metrics"]["psnr"]);
     lab.fails("eval bare.safetensors --config config.yaml --set model.width=48", 2, &["bare.safetensors", "shape"]);
-    for options in ["--seed 1", "--weights model", "--sampler ddim", "--sampler-steps 3"] {
+    for options in ["--seed 1", "--weights model", "--sampler ddpm", "--sampler-steps 3"] {
         assert_ne!(lab.json(&format!("eval out/run {options}"))["metrics"], during["metrics"], "{options}");
     }
 }

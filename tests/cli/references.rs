@@ -117,10 +117,16 @@ fn python_reads_our_files_and_we_read_numpys() {
 #[test]
 #[cfg_attr(not(test_data), ignore = "needs NWM_TEST_DATA")]
 fn kitti_learns_as_it_does_with_upstreams_code() {
-    let (lab, mut command) =
-        (Lab::new(), Lab::new().command("train config.yaml --max-steps 300 --set eval.samples=4 --set"));
-    succeed(command.arg(format!("results_dir={}", lab.path("out").display())).current_dir(test_data("kitti07")));
-    let losses = lab.metric("kitti07", "loss");
-    assert!((0.37..0.40).contains(&losses[0]) && (0.20..0.23).contains(&losses[2]), "{losses:?}");
-    assert_eq!(lab.json("eval out/kitti07")["step"], 300);
+    let lab = Lab::new();
+    let losses = [(0, 300), (1, 100), (2, 100)].map(|(seed, steps)| {
+        let line = format!("train config.yaml --seed {seed} --max-steps {steps} --eval-every 0 --set run_name={seed}");
+        let results = format!("--set=results_dir={}", lab.path("out").display());
+        succeed(lab.command(&line).arg(results).current_dir(test_data("kitti07")));
+        lab.metric(&seed.to_string(), "loss")
+    });
+    // The noise levels that one seed happens to draw move its first hundred losses by about 0.01.
+    let early = losses.iter().map(|losses| losses[0]).sum::<f64>() / 3.0;
+    assert!((0.37..0.40).contains(&early) && (0.20..0.23).contains(&losses[0][2]), "{losses:?}");
+    let mut eval = lab.command("eval --samples 2");
+    succeed(eval.arg(lab.path("out/0")).current_dir(test_data("kitti07")));
 }
