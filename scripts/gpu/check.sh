@@ -27,13 +27,14 @@ resume() {
 
 # NCCL refuses two ranks on one GPU unless it takes them for two hosts.
 two_ranks() {
-  local rank port=$((20000 + $$ % 10000))
+  local rank processes port=$((20000 + $$ % 10000))
   for rank in 1 0; do
     RANK=$rank WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT=$port NCCL_HOSTID=nwm-$rank NCCL_SOCKET_IFNAME=lo \
       "$nwm" train configs/quickstart.yaml --device "$device" --engine fused --max-steps 20 --set global_batch_size=8 \
       --set results_dir="$scratch" --set run_name=pair --eval-every 0 --set datasets.room.synth.trajectories=10 &
+    processes[rank]=$!
   done
-  wait -n && wait -n && python3 -c '
+  wait "${processes[0]}" && wait "${processes[1]}" && python3 -c '
 import json, sys
 one, two = (json.loads(open(path).readlines()[-1])["loss"] for path in sys.argv[1:])
 print("loss on one rank and on two:", one, two)
