@@ -1,4 +1,4 @@
-# A small model that learns a generated room in a minute or two, with no download.
+# A small model that learns a generated room in a few minutes, with no download.
 run_name: quickstart
 results_dir: logs
 

@@ -180,8 +180,9 @@ impl Config {
         self.global_batch_size.unwrap_or(self.batch_size * ranks)
     }
 
+    /// More than there are cores can wait for a disk at once.
     pub fn loader_threads(&self) -> usize {
-        self.num_workers.clamp(1, rayon::current_num_threads())
+        self.num_workers.clamp(1, 8 * rayon::current_num_threads())
     }
 
     /// Checkpoints at multiples of this stay for good; 0 means none.
