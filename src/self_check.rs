@@ -4,7 +4,7 @@ use anyhow::Result;
 use nwm_datasets::draws::{self, Purpose};
 use nwm_datasets::frame;
 use nwm_eval::metrics::{Metric, Scorer, WeightFiles};
-use nwm_kernels::checks::{Check, relative_error};
+use nwm_kernels::checks::{self, Check, relative_error};
 use nwm_kernels::{Buffer, Device, Engine, Update, Weights};
 use nwm_models::cdit::{Architecture, Cdit};
 use nwm_models::denoiser::{Batch, Conditions, Denoiser};
@@ -54,7 +54,7 @@ pub fn training(engine: Engine) -> Result<Errors> {
     ]))
 }
 
-pub fn operation(check: &Check, engine: Engine) -> Result<Errors> {
+fn operation(check: &Check, engine: Engine) -> Result<Errors> {
     let [result, gradients] = check.errors(engine)?;
     Ok(Errors::from([("result", result), ("gradients", gradients)]))
 }
@@ -68,7 +68,7 @@ fn normal(len: usize) -> Vec<f32> {
 }
 
 /// The encoder or the decoder.
-pub fn vae(engine: Engine, decode: bool) -> Result<Errors> {
+fn vae(engine: Engine, decode: bool) -> Result<Errors> {
     // Software Vulkan is slow, and cannot bind weights of the full size.
     let narrowing = if matches!(engine.device(), Device::Cpu | Device::Cuda) { 1 } else { 4 };
     network(engine, |engine| {
@@ -77,10 +77,23 @@ pub fn vae(engine: Engine, decode: bool) -> Result<Errors> {
     })
 }
 
-pub fn evaluator(engine: Engine) -> Result<Errors> {
+fn evaluator(engine: Engine) -> Result<Errors> {
     network(engine, |engine| {
         let mut scorer = Scorer::load(&[Metric::Perceptual], &WeightFiles::NONE, engine)?;
         let pair = scorer.describe(frame::from_floats(&[normal(8 * 8 * 3), vec![0.3; 8 * 8 * 3]].concat(), 8))?;
         Ok(vec![scorer.score(&pair[0], &pair[1])?[&Metric::Perceptual.name()] as f32])
     })
+}
+
+type Trial = Box<dyn Fn(Engine) -> Result<Errors>>;
+
+/// Each operation, and then the networks that are made of them, by name.
+pub fn operations() -> Vec<(String, Trial)> {
+    let single = checks::all().into_iter().map(|it| (it.name.clone(), Box::new(move |engine| operation(&it, engine)) as Trial));
+    let networks: [(&str, Trial); 3] = [
+        ("VAE encoder", Box::new(|engine| vae(engine, false))),
+        ("VAE decoder", Box::new(|engine| vae(engine, true))),
+        ("evaluator", Box::new(evaluator)),
+    ];
+    single.chain(networks.map(|(name, trial)| (name.into(), trial))).collect()
 }

@@ -1,6 +1,6 @@
 // Stands in for the CUDA driver, NVRTC, cuBLASLt and NCCL, so that the CUDA backend runs where there is no GPU.
 //
-// It is compiled against NVIDIA's headers. "NVRTC" hands the generated source to g++, a warp is 32 coroutines, and
+// It is compiled against NVIDIA's headers. "NVRTC" hands the generated source to g++, simulated_device.cpp runs it, and
 // a stream does nothing until it is waited for. It shows that calls are well formed and in order, not that a GPU
 // or the real libraries accept them.
 //
@@ -8,7 +8,7 @@
 // SIM_FAULT is a kernel whose launch fails,
 // `products` for wrong products, `algorithms` for a cuBLASLt that has none, or `init` for a driver that finds no card.
 // NCCL reports a network error to rank 1 once the file `cut` is in the working directory.
-// SIM_CACHE is a folder for compiled kernels.
+// SIM_CACHE is a folder for compiled kernels, within the one that holds this library. It has simulated_device.h.
 #include <cublasLt.h>
 #include <cuda.h>
 #include <dlfcn.h>
@@ -23,7 +23,7 @@
 #include <deque>
 #include <functional>
 #include <map>
-#include <regex>
+#include <sstream>
 #include <string>
 #include <vector>
 
@@ -34,9 +34,10 @@ static std::string setting(const char* name, const char* otherwise) { return get
 
 // The driver.
 
-struct CUstream_st { std::deque<std::function<void()>> queue; size_t given = 0; };
+struct CUgraph_st { std::vector<std::function<void()>> work; };
+struct CUstream_st { std::deque<std::function<void()>> queue; size_t given = 0; CUgraph capture = nullptr; };
 struct CUevent_st { CUstream stream = nullptr; size_t after = 0; };
-struct CUfunc_st { void (*run)(unsigned, unsigned, const CUdeviceptr*); int arguments; std::string name; };
+struct CUfunc_st { void (*run)(unsigned, unsigned, unsigned, const CUdeviceptr*); int arguments; std::string name; int shared_limit = 48 << 10; };
 
 static thread_local bool has_context;
 static std::deque<CUstream_st> streams;
@@ -52,7 +53,8 @@ static bool within(const std::map<CUdeviceptr, size_t>& blocks, CUdeviceptr star
 
 static CUresult enqueue(CUstream stream, std::function<void()> work) {
     EXPECT(has_context && stream);
-    stream->queue.push_back(work), stream->given++;
+    if (stream->capture) stream->capture->work.push_back(work);
+    else stream->queue.push_back(work), stream->given++;
     return CUDA_SUCCESS;
 }
 
@@ -80,11 +82,26 @@ CUresult cuDeviceGetCount(int* count) { return give(count, 2); }
 CUresult cuCtxGetStreamPriorityRange(int* least, int* greatest) { return give(least, 0), give(greatest, -5); }
 CUresult cuStreamCreate(CUstream* stream, unsigned) { return give(stream, &streams.emplace_back()); }
 CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int) { return cuStreamCreate(stream, flags); }
-CUresult cuStreamSynchronize(CUstream stream) { return finish({stream, stream->given}); }
+CUresult cuStreamSynchronize(CUstream stream) { return stream->capture ? CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED : finish({stream, stream->given}); }
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) { return enqueue(stream, [then = *event] { finish(then); }); }
 CUresult cuEventCreate(CUevent* event, unsigned) { return give(event, new CUevent_st); }
 CUresult cuEventRecord(CUevent event, CUstream stream) { return *event = {stream, stream->given}, CUDA_SUCCESS; }
 CUresult cuEventSynchronize(CUevent event) { return finish(*event); }
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) { return give(&stream->capture, new CUgraph_st); }
+CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) { return give(graph, stream->capture), give(&stream->capture, (CUgraph)0); }
+CUresult cuGraphInstantiateWithFlags(CUgraphExec* ready, CUgraph graph, unsigned long long) { return give(ready, new CUgraph_st(*graph)); }
+CUresult cuGraphDestroy(CUgraph graph) { return delete graph, CUDA_SUCCESS; }
+CUresult cuGraphExecDestroy(CUgraphExec ready) { return cuGraphDestroy((CUgraph)ready); }
+
+CUresult cuGraphLaunch(CUgraphExec ready, CUstream stream) {
+    return enqueue(stream, [all = ((CUgraph)ready)->work] { for (auto& work : all) work(); });
+}
+
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+    // The least that a GPU of sm_80 or later allows.
+    EXPECT(attribute == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES && value <= 99 << 10);
+    return give(&function->shared_limit, value);
+}
 
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
     int capability = std::stoi(setting("SIM_CAPABILITY", "90"));
@@ -137,70 +154,35 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
 }
 
 CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, unsigned grid_z, unsigned threads,
-                        unsigned block_y, unsigned block_z, unsigned, CUstream stream, void** parameters, void**) {
-    EXPECT(blocks > 0 && threads % 32 == 0 && grid_y * grid_z * block_y * block_z == 1);
+                        unsigned block_y, unsigned block_z, unsigned shared_bytes, CUstream stream, void** parameters, void**) {
+    EXPECT(blocks > 0 && threads % 32 == 0 && grid_y * grid_z * block_y * block_z == 1 && shared_bytes <= function->shared_limit);
     if (function->name == setting("SIM_FAULT", "")) return CUDA_ERROR_LAUNCH_FAILED;
     std::vector<CUdeviceptr> addresses;
     for (int i = 0; i < function->arguments; i++) addresses.push_back(*(CUdeviceptr*)parameters[i]);
-    return enqueue(stream, [=] { function->run(blocks, threads, addresses.data()); });
+    return enqueue(stream, [=] { function->run(blocks, threads, shared_bytes, addresses.data()); });
 }
 
 // NVRTC. A "cubin" is the path of a shared library.
 
-static const char* PRELUDE = R"(
-#include <math.h>
-#include <ucontext.h>
-#define __global__
-#define __device__
-#define __launch_bounds__(threads)
-#define __align__(bytes) __attribute__((aligned(bytes)))
-struct uint3 { unsigned x, y, z; };
-static uint3 threadIdx, blockIdx, blockDim, gridDim;
-static const unsigned warpSize = 32;
-static uint3 make_uint3(unsigned x, unsigned y, unsigned z) { return {x, y, z}; }
-template <class A, class B> static A min(A a, B b) { return b < a || a != a ? b : a; }
-template <class A, class B> static A max(A a, B b) { return b > a || a != a ? b : a; }
-static ucontext_t scheduler, lanes[32];
-static float offered[32];
-static float __shfl_xor_sync(unsigned, float value, unsigned mask) {
-    unsigned lane = threadIdx.x % 32;
-    offered[lane] = value;
-    swapcontext(&lanes[lane], &scheduler);
-    value = offered[lane ^ mask];
-    swapcontext(&lanes[lane], &scheduler);
-    return value;
-}
-static const unsigned long long* given;
-static unsigned running;
-template <class... Parameters> static void call(void (*kernel)(Parameters...)) {
-    int at = 0;
-    struct Call { Call(void (*kernel)(Parameters...), Parameters... values) { kernel(values...); } };
-    Call{kernel, (Parameters)given[at++]...};
-}
-template <class... Parameters> constexpr int count(void (*)(Parameters...)) { return sizeof...(Parameters); }
-)";
-
 static const char* RUNNER = R"(
 extern "C" { int arguments = count(KERNEL); }
-extern "C" void run(unsigned blocks, unsigned threads, const unsigned long long* addresses) {
-    static char stacks[32][1 << 16];
-    given = addresses, gridDim = {blocks, 1, 1}, blockDim = {threads, 1, 1};
-    for (blockIdx.x = blocks; blockIdx.x-- > 0;)
-        for (unsigned first = 0; first < threads; first += 32) {
-            for (unsigned lane = 0; lane < 32; lane++) {
-                if (!SHUFFLES) { threadIdx.x = first + lane; call(KERNEL); continue; }
-                getcontext(&lanes[lane]);
-                lanes[lane].uc_stack = {stacks[lane], 0, sizeof stacks[lane]}, lanes[lane].uc_link = &scheduler;
-                makecontext(&lanes[lane], [] { call(KERNEL), running--; }, 0);
-            }
-            for (running = SHUFFLES ? 32 : 0; running > 0;) {
-                if (running != 32) __builtin_trap();  // Some lanes left while others shuffle.
-                for (unsigned lane = 0; lane < 32; lane++)
-                    threadIdx.x = first + lane, swapcontext(&scheduler, &lanes[lane]);
-            }
-        }
+extern "C" void run(unsigned blocks, unsigned threads, unsigned shared_bytes, const unsigned long long* addresses) {
+    static const unsigned long long* given;
+    given = addresses;
+    run_grid([] { call(KERNEL, given); }, MEETS, blocks, threads, shared_bytes);
 }
 )";
+
+// `asm("text" : "=r"(a) : "f"(b));` becomes `ptx("text", (a), (b));`.
+static std::string without_assembly(const std::string& line) {
+    if (line.rfind("asm", 0) != 0) return line;
+    std::istringstream pieces(line.substr(line.find('"') + 1, line.size() - line.find('"') - 3));
+    std::string call, piece;
+    getline(pieces, piece, '"'), call = "ptx(\"" + piece + "\"";
+    while (getline(pieces, piece, '"'))
+        if (piece[0] == '(') call += ", " + piece.substr(0, piece.rfind(')') + 1);
+    return call + ");";
+}
 
 struct _nvrtcProgram { std::string source, library; };
 
@@ -218,23 +200,25 @@ nvrtcResult nvrtcDestroyProgram(nvrtcProgram* program) { return delete *program,
 
 nvrtcResult nvrtcCreateProgram(nvrtcProgram* program, const char* source, const char*, int, const char* const*,
                                const char* const*) {
-    std::string body = strchr(source, '\n');
-    std::smatch name;
-    EXPECT(std::regex_search(body, name, std::regex("nwm_\\w+")));
-    std::string shuffles = body.find("__shfl") == std::string::npos ? "0" : "1";
-    *program = new _nvrtcProgram{PRELUDE + body + "\n#define KERNEL " + name.str() + "\n#define SHUFFLES " + shuffles + RUNNER};
+    std::istringstream lines(strchr(source, '\n'));
+    std::string body = "#include \"simulated_device.h\"\n", line;
+    while (getline(lines, line)) body += without_assembly(line) + "\n";
+    size_t name = body.find("nwm_");
+    body += "#define KERNEL " + body.substr(name, body.find(' ', name) - name) + "\n#define MEETS ";
+    *program = new _nvrtcProgram{body + (body.find("sync") == std::string::npos ? "0" : "1") + RUNNER};
     return NVRTC_SUCCESS;
 }
 
 nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* const* options) {
-    EXPECT(count == 1 && options[0] == "--gpu-architecture=sm_" + setting("SIM_CAPABILITY", "90"));
+    auto capability = setting("SIM_CAPABILITY", "90");
+    EXPECT(count > 0 && options[0] == "--gpu-architecture=sm_" + capability + (capability == "90" ? "a" : ""));
     static std::atomic<int> builds;
     auto& library = program->library = setting("SIM_CACHE", ".") + "/" + std::to_string(std::hash<std::string>()(program->source));
     if (access(library.c_str(), F_OK) == 0) return NVRTC_SUCCESS;
     // A misaligned access faults, as it does on a GPU.
     auto partial = library + "." + std::to_string(getpid()) + "." + std::to_string(builds++);
     auto command = "g++ -x c++ - -O1 -w -shared -fPIC -fno-strict-aliasing -fno-gnu-unique -fsanitize=alignment "
-                   "-fsanitize-undefined-trap-on-error -o '" + partial + "'";
+                   "-fsanitize-undefined-trap-on-error -o '" + partial + "' -I \"$SIM_CACHE\" -L \"$SIM_CACHE/..\" -l:libcuda.so.1";
     FILE* compiler = popen(command.c_str(), "w");
     fputs(program->source.c_str(), compiler);
     return pclose(compiler) == 0 && rename(partial.c_str(), library.c_str()) == 0 ? NVRTC_SUCCESS : NVRTC_ERROR_COMPILATION;

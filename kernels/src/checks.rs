@@ -70,9 +70,11 @@ impl Bench<'_> {
         self.g.loss(Loss { prediction, target, clean, terms, channels: 3 })
     }
 
-    fn attention(&mut self, [samples, heads, size, queries, keys]: [usize; 5], extra: bool) -> Value {
+    fn attention(&mut self, [samples, heads, size, queries, keys]: [usize; 5], extra: bool, gain: f32) -> Value {
         let width = heads * size;
-        let queries = self.operand(samples * queries, width);
+        let queries = self.input(samples * queries, 13);
+        self.inputs.last_mut().into_iter().flatten().for_each(|value| *value *= gain);
+        let queries = self.dense(queries, width);
         // A bias shifts all of a query's scores alike, and so has no gradient. The values lend it one.
         let [keys, values] = self.operand(samples * keys, 2 * width).chunks();
         let extra = extra.then(|| [self.parameter(1, width), self.parameter(1, width)]);
@@ -142,6 +144,17 @@ pub fn all() -> Vec<Check> {
             }),
         );
         add(
+            format!("gate and norm {sizes:?}"),
+            true,
+            Box::new(move |b| {
+                let [x, gate, shift, scale, branch] =
+                    [tokens, 1, 1, 1, tokens].map(|rows| b.operand(samples * rows, width));
+                let x = b.g.gate(x, gate, branch);
+                let normed = b.g.styled_norm(x, shift, scale);
+                b.g.add(x, normed)
+            }),
+        );
+        add(
             format!("shared norm {sizes:?}"),
             true,
             Box::new(move |b| {
@@ -153,7 +166,20 @@ pub fn all() -> Vec<Check> {
         );
     }
     for (sizes, extra) in [([2, 2, 5, 7, 9], true), ([3, 2, 72, 17, 64], true), ([1, 2, 16, 290, 131], false)] {
-        add(format!("attention {sizes:?}"), true, Box::new(move |b| b.attention(sizes, extra)));
+        add(format!("attention {sizes:?}"), true, Box::new(move |b| b.attention(sizes, extra, 1.0)));
+    }
+    // A product after it has the result rounded, as in a model. Large queries make the highest score keep rising.
+    for (sizes, extra, gain) in
+        [([2, 3, 72, 196, 784], true, 1.0), ([2, 1, 64, 70, 192], true, 3.0), ([1, 2, 128, 33, 97], false, 1.0), ([5, 2, 8, 1, 3], false, 1.0)]
+    {
+        add(
+            format!("attention and linear {sizes:?}"),
+            true,
+            Box::new(move |b| {
+                let x = b.attention(sizes, extra, gain);
+                b.dense(x, 8)
+            }),
+        );
     }
     for (window, channels, outputs) in
         [(Window::Same(9), 3, 70), (Window::Halve(22), 40, 8), (Window::Double(7), 16, 3)]

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cpu::{self, CpuNetwork};
 use crate::gpu::{GpuNetwork, Program, cuda};
-use crate::plan::{Kept, Pass, Plan};
+use crate::plan::{Processor, Pass, Plan};
 use crate::ranks::{Ranks, Replicated};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -176,11 +176,11 @@ impl Engine {
     /// Bytes of activations that a training pass holds: exact for the fused engine, and a guess for the other.
     pub fn activation_bytes(self, graph: &Graph, layout: &Layout) -> Result<usize> {
         let pass = Pass::Training { accumulate: false };
-        let arena_bytes = |kept| Plan::new(graph, layout, self.precision, pass, kept).arena_bytes;
+        let arena_bytes = |processor| Plan::new(graph, layout, self.precision, pass, processor).arena_bytes;
         Ok(match (self.kind, self.device) {
-            (EngineKind::Fused, Device::Cpu) => arena_bytes(Kept::Costly),
-            (EngineKind::Fused, _) => Program::new(graph, layout, pass, None)?.arena_bytes,
-            (EngineKind::Burn, _) => 4 * arena_bytes(Kept::Everything),
+            (EngineKind::Fused, Device::Cpu) => arena_bytes(Processor::Cpu),
+            (EngineKind::Fused, device) => Program::new(graph, layout, pass, None, device == Device::Cuda)?.arena_bytes,
+            (EngineKind::Burn, _) => 4 * arena_bytes(Processor::Gpu),
         })
     }
 

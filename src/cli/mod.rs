@@ -174,9 +174,10 @@ pub struct DoctorArgs {
     /// Run the parity cases in this folder, on every engine and in every precision
     #[arg(long, value_name = "DIR")]
     pub parity: Option<PathBuf>,
-    /// Check each operation of the fused engine, the VAE and the evaluator against the burn engine on the CPU
-    #[arg(long)]
-    pub operations: bool,
+    /// Check each operation of the fused engine, the VAE and the evaluator against the burn engine on the CPU,
+    /// or only those with WORD in their name
+    #[arg(long, value_name = "WORD", num_args = 0..=1, default_missing_value = "")]
+    pub operations: Option<String>,
     #[command(flatten)]
     pub hardware: Hardware,
     #[command(flatten)]

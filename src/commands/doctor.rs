@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use nwm_datasets::listing;
 use nwm_kernels::gpu::cuda::{self, Card, Toolkit};
-use nwm_kernels::{Device, Engine, EngineKind, checks};
+use nwm_kernels::{Device, Engine, EngineKind};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
@@ -70,12 +70,12 @@ pub fn doctor(DoctorArgs { parity, operations, hardware, output }: DoctorArgs) -
     }
     for &engine in &engines {
         let mut judge = |name: &str, outcome| judge(Subject::Name(name.into()), engine, outcome);
-        if operations && engine.kind() == EngineKind::Fused {
-            checks::all().iter().try_for_each(|check| judge(&check.name, self_check::operation(check, engine)))?;
-            judge("VAE encoder", self_check::vae(engine, false))?;
-            judge("VAE decoder", self_check::vae(engine, true))?;
-            judge("evaluator", self_check::evaluator(engine))?;
-        } else if !operations && parity.is_none() {
+        if let Some(word) = operations.as_deref().filter(|_| engine.kind() == EngineKind::Fused) {
+            let mut chosen = self_check::operations();
+            chosen.retain(|(name, _)| name.contains(word));
+            ensure!(!chosen.is_empty(), "no operation has `{word}` in its name");
+            chosen.iter().try_for_each(|(name, check)| judge(name, check(engine)))?;
+        } else if operations.is_none() && parity.is_none() {
             judge("training", self_check::training(engine))?;
         }
     }

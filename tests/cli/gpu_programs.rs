@@ -21,11 +21,11 @@ fn programs(architecture: Architecture) -> Vec<Program> {
     let (training, layout) = (training_graph(&model, shape, false), model.layout());
     let sampling = Graph::record(|g| model.forward(g, BatchShape { observations: 8, samples: 16 }));
     let mut programs = Vec::from(
-        [false, true].map(|accumulate| Program::new(&training, &layout, Pass::Training { accumulate }, None).unwrap()),
+        [false, true].map(|accumulate| Program::new(&training, &layout, Pass::Training { accumulate }, None, true).unwrap()),
     );
     programs.extend([
         Program::update(Shards::new(&layout, 5, 8), 0),
-        Program::new(&sampling, &layout, Pass::Forward, None).unwrap(),
+        Program::new(&sampling, &layout, Pass::Forward, None, true).unwrap(),
     ]);
     programs
 }
@@ -126,7 +126,7 @@ fn the_kernels_compile_with_nvrtc_from_wheels_and_take_what_launches_pass() {
     let mut programs = Vec::from_iter(PRESETS[2..].iter().flat_map(|&(_, architecture)| programs(architecture)));
     for check in checks::all().iter().filter(|check| !check.trains || check.name == "Gelu") {
         let (graph, _) = check.record(false);
-        programs.push(Program::new(&graph, &Layout::of(&graph), Pass::Forward, None).unwrap());
+        programs.push(Program::new(&graph, &Layout::of(&graph), Pass::Forward, None, true).unwrap());
     }
     let launches = programs.iter().flat_map(|program| &program.calls).filter_map(|call| match &call.action {
         Action::Launch(Launch { kernel, addresses }) => {

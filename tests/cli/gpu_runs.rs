@@ -66,7 +66,9 @@ static SIMULATION: LazyLock<PathBuf> = LazyLock::new(|| {
         .args(["-O2", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", "-I"])
         .arg(cuda_wheels(13).join("nvidia/cu13/include"));
     compiler.arg("-I").arg(cuda_wheels(13).join("nvidia/nccl/include"));
-    succeed(compiler.arg(in_project("tests/simulated_cuda.cpp")).arg("-o").arg(folder.join("libcuda.so.1")));
+    compiler.args(["tests/simulated_cuda.cpp", "tests/simulated_device.cpp"].map(in_project));
+    std::fs::copy(in_project("tests/simulated_device.h"), folder.join("kernels/simulated_device.h")).unwrap();
+    succeed(compiler.arg("-o").arg(folder.join("libcuda.so.1")));
     for name in
         ["libnvrtc.so.13", "libcublasLt.so.13", "libnccl.so.2"].iter().filter(|name| !folder.join(name).exists())
     {
@@ -94,12 +96,22 @@ fn a_run_on_simulated_cuda_trains_like_the_cpu() {
 
 #[test]
 #[cfg_attr(not(test_cuda), ignore = "needs NWM_TEST_CUDA")]
+fn fused_attention_agrees_with_its_plain_version_on_both_kinds_of_tensor_core() {
+    for capability in ["80", "90"] {
+        let lab = simulated(&[("SIM_CAPABILITY", capability)]);
+        let report = lab.json("doctor --device cuda --engine fused --operations=attention");
+        assert_eq!(report["ok"], true);
+    }
+}
+
+#[test]
+#[cfg_attr(not(test_cuda), ignore = "needs NWM_TEST_CUDA")]
 fn a_gpu_that_misbehaves_is_named_and_never_swapped_for_the_cpu() {
     let fused = "train config.yaml --engine fused";
-    simulated(&[("SIM_FAULT", "nwm_softmax")]).fails(
+    simulated(&[("SIM_FAULT", "nwm_attend")]).fails(
         fused,
         1,
-        &["attention: softmax", "cuLaunchKernel", "--engine burn"],
+        &["attention: attend", "cuLaunchKernel", "--engine burn"],
     );
     simulated(&[("SIM_FAULT", "products")]).fails(fused, 1, &["start-up check", "grad is off"]);
     simulated(&[("SIM_CAPABILITY", "75")]).fails(fused, 2, &["sm_80", "sm_75"]);
@@ -157,7 +169,7 @@ fn ranks_on_simulated_nccl_train_like_one_and_name_the_rank_that_fails() {
     let [mut first, mut second] = lab.ranks(&format!("{train} --engine fused"), |rank, command| {
         command.env("SIM_FAULT", ["", "nwm_loss"][rank]);
     });
-    first.ends(1, &["on rank 1, the GPU failed in `loss: loss`"]);
+    first.ends(1, &["on rank 1, the GPU failed in `loss: loss"]);
     second.ends(1, &[]);
 
     let [mut first, _second] = lab.ranks(&format!("{train} --epochs 1000000"), |_, _| {});

@@ -11,7 +11,7 @@ use rayon::prelude::*;
 use super::execute::Memory;
 use super::matrix::Matrix;
 use super::{has_bf16, optimizer};
-use crate::plan::{Kept, Pass, Plan};
+use crate::plan::{Processor, Pass, Plan};
 use crate::ranks::{Collective, Exchange, OverTcp, Ranks, Shards, Slice};
 use crate::{Precision, profile};
 
@@ -73,7 +73,7 @@ impl CpuNetwork {
 
     fn run(&mut self, graph: &Graph, pass: Pass, inputs: &[&[f32]], send_gradients: bool) -> Result<Vec<f32>> {
         let (plan, completed) = self.plans.entry((graph.id(), pass)).or_insert_with(|| {
-            let plan = Plan::new(graph, &self.layout, self.precision, pass, Kept::Costly);
+            let plan = Plan::new(graph, &self.layout, self.precision, pass, Processor::Cpu);
             let completed = plan.completed(self.shards);
             (plan, completed)
         });

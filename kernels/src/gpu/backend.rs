@@ -13,6 +13,8 @@ use crate::ranks::{Collective, Ranks};
 pub trait Backend: Send + Sized + 'static {
     /// Freed when dropped, once the queued work is done with it.
     type Memory: Send;
+    type Recording: Send;
+    const TENSOR_CORES: bool;
 
     /// The process's one device, opened when first asked for.
     fn shared() -> Result<&'static Shared<Self>>;
@@ -42,6 +44,11 @@ pub trait Backend: Send + Sized + 'static {
 
     fn multiply<'m>(&mut self, product: &Product, memory: impl Fn(Space) -> &'m Self::Memory) -> Result<()>;
 
+    /// Notes the launches and products of `work` without making them. None if they are to be made one by one.
+    fn record(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<Option<Self::Recording>>;
+
+    fn replay(&mut self, recording: &Self::Recording) -> Result<()>;
+
     fn wait(&mut self) -> Result<()>;
 
     /// Returns once every rank has called it.
@@ -57,7 +64,7 @@ pub struct Gpu<B: Backend> {
     pub backend: B,
     /// As large as the largest program so far has needed.
     pub arena: Option<B::Memory>,
-    arena_bytes: usize,
+    pub arena_bytes: usize,
 }
 
 impl<B: Backend> Shared<B> {

@@ -13,6 +13,9 @@ use crate::plan::Pass;
 use crate::profile;
 use crate::ranks::{Collective, Ranks, Shards};
 
+/// A graph, a pass, and whether it sends its gradients.
+type Key = (u64, Pass, bool);
+
 pub struct GpuNetwork<B: Backend> {
     gpu: &'static Shared<B>,
     layout: Arc<Layout>,
@@ -23,8 +26,9 @@ pub struct GpuNetwork<B: Backend> {
     buffers: [Option<B::Memory>; 5],
     rounded_weights: B::Memory,
     tally: B::Memory,
-    /// By graph, pass, and whether it sends its gradients.
-    programs: HashMap<(u64, Pass, bool), Arc<Program>>,
+    programs: HashMap<Key, Arc<Program>>,
+    /// Each with the size that the arena had. One that has grown has moved.
+    recordings: HashMap<Key, (usize, Option<B::Recording>)>,
     /// Whether a pass has run since the last update.
     accumulating: bool,
     /// Those that are still on the device follow those that have been collected.
@@ -47,6 +51,7 @@ impl<B: Backend> GpuNetwork<B> {
             rounded_weights: allocate(2 * shards.len)?,
             tally: allocate(TALLY_BYTES)?,
             programs: HashMap::new(),
+            recordings: HashMap::new(),
             accumulating: false,
             reports: Vec::new(),
             reports_on_device: 0,
@@ -72,7 +77,7 @@ impl<B: Backend> GpuNetwork<B> {
 
     fn run_once(&mut self, program: Program, inputs: &[&[f32]]) -> Result<()> {
         self.prepare(&program)?;
-        self.run(&program, inputs).map(drop)
+        self.run(&program, None, inputs).map(drop)
     }
 
     fn prepare(&self, program: &Program) -> Result<()> {
@@ -81,20 +86,25 @@ impl<B: Backend> GpuNetwork<B> {
         gpu.backend.compile(program.kernels().collect())
     }
 
-    fn program(&mut self, graph: &Graph, pass: Pass, ends_step: bool) -> Result<Arc<Program>> {
+    fn program(&mut self, graph: &Graph, pass: Pass, ends_step: bool) -> Result<Key> {
         let sending = Some(self.shards).filter(|shards| ends_step && shards.ranks > 1);
         let key = (graph.id(), pass, sending.is_some());
         if !self.programs.contains_key(&key) {
-            let program = Program::new(graph, &self.layout, pass, sending)?;
+            let program = Program::new(graph, &self.layout, pass, sending, B::TENSOR_CORES)?;
             self.prepare(&program)?;
             self.programs.insert(key, Arc::new(program));
         }
-        Ok(self.programs[&key].clone())
+        Ok(key)
     }
 
-    /// Waits only if the program has an output.
-    fn run(&mut self, program: &Program, inputs: &[&[f32]]) -> Result<Vec<f32>> {
-        let Gpu { backend, arena, .. } = &mut *self.gpu.lock()?;
+    fn run_pass(&mut self, graph: &Graph, pass: Pass, ends_step: bool, inputs: &[&[f32]]) -> Result<Vec<f32>> {
+        let key @ (.., sends) = self.program(graph, pass, ends_step)?;
+        self.run(&self.programs[&key].clone(), Some(key).filter(|_| !sends), inputs)
+    }
+
+    /// Waits only if the program has an output. With a key, it is recorded after its first run, and then replayed.
+    fn run(&mut self, program: &Program, key: Option<Key>, inputs: &[&[f32]]) -> Result<Vec<f32>> {
+        let Gpu { backend, arena, arena_bytes } = &mut *self.gpu.lock()?;
         let memory = |space| match space {
             Space::Arena => arena.as_ref().expect("the program was prepared"),
             Space::State(buffer) => self.buffers[buffer as usize].as_ref().expect("the buffer was allocated"),
@@ -108,7 +118,7 @@ impl<B: Backend> GpuNetwork<B> {
             backend.upload(memory(to.space), to.start, values)?;
         }
         let one_by_one = profile::recording();
-        for call in &program.calls {
+        let mut make_calls = |backend: &mut B| program.calls.iter().try_for_each(|call| {
             let make = || {
                 match &call.action {
                     Action::Launch(launch) => backend.launch(launch, memory)?,
@@ -131,7 +141,18 @@ impl<B: Backend> GpuNetwork<B> {
                 if one_by_one { backend.wait() } else { Ok(()) }
             };
             profile::timed(|| call.name.clone(), make)
-                .with_context(|| EngineFailure(format!("the GPU failed in `{}`", call.name)))?;
+                .with_context(|| EngineFailure(format!("the GPU failed in `{}`", call.name)))
+        });
+        let key = key.filter(|_| !one_by_one);
+        match key.and_then(|key| self.recordings.get(&key)).filter(|(bytes, _)| bytes == arena_bytes) {
+            Some((_, Some(recording))) => backend.replay(recording)?,
+            Some((_, None)) => make_calls(backend)?,
+            None => {
+                make_calls(backend)?;
+                if let Some(key) = key {
+                    self.recordings.insert(key, (*arena_bytes, backend.record(make_calls)?));
+                }
+            }
         }
         let Some(from) = program.output else { return Ok(Vec::new()) };
         let mut output = vec![0.0; from.rows * from.cols];
@@ -151,8 +172,7 @@ impl<B: Backend> GpuNetwork<B> {
 
 impl<B: Backend> Network for GpuNetwork<B> {
     fn forward(&mut self, graph: &Graph, inputs: &[&[f32]]) -> Result<Vec<f32>> {
-        let program = self.program(graph, Pass::Forward, false)?;
-        self.run(&program, inputs)
+        self.run_pass(graph, Pass::Forward, false, inputs)
     }
 
     fn reserve(&mut self, graph: &Graph) -> Result<()> {
@@ -163,9 +183,8 @@ impl<B: Backend> Network for GpuNetwork<B> {
 
     fn accumulate(&mut self, graph: &Graph, inputs: &[&[f32]], ends_step: bool) -> Result<()> {
         self.allocate(Buffer::Gradients)?;
-        let program = self.program(graph, Pass::Training { accumulate: self.accumulating }, ends_step)?;
-        self.accumulating = true;
-        self.run(&program, inputs).map(drop)
+        let pass = Pass::Training { accumulate: std::mem::replace(&mut self.accumulating, true) };
+        self.run_pass(graph, pass, ends_step, inputs).map(drop)
     }
 
     fn update(&mut self, update: &Update) -> Result<()> {

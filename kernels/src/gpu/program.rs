@@ -53,6 +53,15 @@ impl Operand {
         Self { cols: self.stride, ..self }
     }
 
+    /// The same numbers in bf16, if they are at hand.
+    pub(super) fn rounded(self) -> Option<Self> {
+        let copy = Self { space: Space::RoundedWeights, start: self.start / 2, precision: Precision::Bf16, ..self };
+        match self.space {
+            Space::State(Buffer::Weights) => Some(copy),
+            _ => Some(self).filter(|_| self.precision == Precision::Bf16),
+        }
+    }
+
     /// Whether it can be read and written 16 bytes at a time.
     pub(super) fn is_wide(self) -> bool {
         let offset = self.start / self.precision.bytes();

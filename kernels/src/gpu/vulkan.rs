@@ -11,20 +11,20 @@ use cubecl_wgpu::{WgpuDevice, WgpuRuntime};
 
 use super::backend::{Backend, Shared};
 use super::gemm::Product;
-use super::kernel::{CUBE_THREADS, Formula, Kernel, Op};
+use super::kernel::{Chip, Formula, Kernel, Op};
 use super::program::{BINDING_ALIGNMENT, Launch, Operand, Space};
 use crate::ranks::{Collective, Ranks};
 
 pub struct Vulkan {
     client: ComputeClient<WgpuRuntime>,
-    plane: usize,
+    chip: Chip,
 }
 
 static DEVICE: LazyLock<Result<Shared<Vulkan>, String>> =
     LazyLock::new(|| Vulkan::open().map(Shared::new).map_err(|error| error.to_string()));
 
 pub fn describe() -> Result<String> {
-    Ok(format!("planes of {}", Vulkan::shared()?.lock()?.backend.plane))
+    Ok(format!("planes of {}", Vulkan::shared()?.lock()?.backend.chip.plane))
 }
 
 impl Vulkan {
@@ -34,7 +34,7 @@ impl Vulkan {
             client.map_err(|_| anyhow!("there is no Vulkan device; install mesa-vulkan-drivers and libvulkan1"))?;
         let hardware = &client.properties().hardware;
         ensure!(hardware.plane_size_min == hardware.plane_size_max, "the Vulkan device has no fixed plane size");
-        Ok(Self { plane: hardware.plane_size_max as usize, client })
+        Ok(Self { chip: Chip { plane: hardware.plane_size_max as usize, capability: None }, client })
     }
 
     fn dispatch<'m>(&mut self, kernel: &Kernel, bindings: impl Iterator<Item = (&'m Handle, usize)>) {
@@ -44,17 +44,17 @@ impl Vulkan {
             let array = unsafe { ArrayArg::from_raw_parts(handle.clone().offset_start(start as u64), 1) };
             launcher.register_array(array, u32::as_type_native_unchecked());
         }
-        let cubes = CubeCount::new_1d(kernel.cubes(self.plane) as u32);
+        let cubes = CubeCount::new_1d(kernel.cubes(self.chip) as u32);
         // SAFETY: as above. CUDA runs them without added bounds checks, so they are tested that way.
-        unsafe { launcher.launch_unchecked(cubes, ForPlane(kernel.clone(), self.plane), &self.client) };
+        unsafe { launcher.launch_unchecked(cubes, ForChip(kernel.clone(), self.chip), &self.client) };
     }
 }
 
-struct ForPlane(Kernel, usize);
+struct ForChip(Kernel, Chip);
 
-impl KernelMetadata for ForPlane {
+impl KernelMetadata for ForChip {
     fn id(&self) -> KernelId {
-        KernelId::new::<Self>().info(self.0.clone()).cube_dim(CubeDim::new_1d(CUBE_THREADS as u32))
+        KernelId::new::<Self>().info(self.0.clone()).cube_dim(CubeDim::new_1d(self.0.threads(self.1) as u32))
     }
 
     fn address_type(&self) -> StorageType {
@@ -62,7 +62,7 @@ impl KernelMetadata for ForPlane {
     }
 }
 
-impl CubeKernel for ForPlane {
+impl CubeKernel for ForChip {
     fn define(&self) -> KernelDefinition {
         self.0.define(self.1)
     }
@@ -70,6 +70,8 @@ impl CubeKernel for ForPlane {
 
 impl Backend for Vulkan {
     type Memory = Handle;
+    type Recording = ();
+    const TENSOR_CORES: bool = false;
 
     fn shared() -> Result<&'static Shared<Self>> {
         DEVICE.as_ref().map_err(|error| anyhow!("{error}"))
@@ -117,6 +119,14 @@ impl Backend for Vulkan {
 
     fn multiply<'m>(&mut self, product: &Product, memory: impl Fn(Space) -> &'m Handle) -> Result<()> {
         self.launch(&product.plain(), memory)
+    }
+
+    fn record(&mut self, _: impl FnOnce(&mut Self) -> Result<()>) -> Result<Option<()>> {
+        Ok(None)
+    }
+
+    fn replay(&mut self, _: &()) -> Result<()> {
+        unreachable!("Vulkan records nothing")
     }
 
     fn collective(&mut self, _: &Ranks) -> Result<Box<dyn Collective>> {

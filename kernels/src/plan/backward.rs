@@ -3,12 +3,12 @@
 use nwm_graph::{Node, Op, Value};
 
 use super::forward::{Lowering, slots};
-use super::{Attended, Factor, Finish, Kept, Map, Place, Step, Target, View};
+use super::{Attended, Factor, Finish, Processor, Map, Place, Step, Target, View};
 use crate::Precision;
 
-pub fn append(lowering: &mut Lowering, accumulate: bool, kept: Kept) {
+pub fn append(lowering: &mut Lowering, accumulate: bool, processor: Processor) {
     let (nodes, recomputed) = (lowering.graph.nodes(), lowering.graph.recomputed());
-    let mut backward = Backward { lowering, accumulate, kept, gradients: vec![Gradient::default(); nodes.len()] };
+    let mut backward = Backward { lowering, accumulate, processor, gradients: vec![Gradient::default(); nodes.len()] };
     backward.start();
     for node in nodes.iter().rev().skip(1) {
         if let Some(part) = recomputed.iter().find(|part| part.end == node.value.node + 1) {
@@ -28,7 +28,7 @@ struct Gradient {
 struct Backward<'a, 'g> {
     lowering: &'a mut Lowering<'g>,
     accumulate: bool,
-    kept: Kept,
+    processor: Processor,
     /// By node.
     gradients: Vec<Gradient>,
 }
@@ -160,7 +160,7 @@ impl Backward<'_, '_> {
 
     fn linear(&mut self, d_out: View, x: Value, weight: Value, bias: Value) {
         self.sum(d_out, bias);
-        if self.kept == Kept::Costly && matches!(self.node(x).op, Op::Norm(_) | Op::Activate { .. }) {
+        if self.processor == Processor::Cpu && matches!(self.node(x).op, Op::Norm(_) | Op::Activate { .. }) {
             self.lowering.recompute(x.node..x.node + 1);
         }
         let mut product = |left, other, to| {

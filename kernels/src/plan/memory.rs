@@ -1,4 +1,4 @@
-//! Places a plan's buffers in one arena. Two share memory only if no step falls within both their lifetimes.
+//! Places a plan's buffers in one arena. Two share memory only if no group of steps falls within both their lifetimes.
 
 use std::collections::BTreeMap;
 
@@ -7,8 +7,9 @@ use super::{Place, Step, View};
 const ALIGNMENT: usize = 256;
 
 /// Each buffer's offset and the arena's size, in bytes.
-pub fn lay_out(steps: &[Step], inputs: &[View], output: View, buffer_bytes: &[usize]) -> (Vec<usize>, usize) {
-    let moments = [inputs.to_vec()].into_iter().chain(steps.iter().map(Step::views)).chain([vec![output]]);
+pub fn lay_out(groups: &[Vec<Step>], inputs: &[View], output: View, buffer_bytes: &[usize]) -> (Vec<usize>, usize) {
+    let views = groups.iter().map(|group| group.iter().flat_map(Step::views).collect());
+    let moments = [inputs.to_vec()].into_iter().chain(views).chain([vec![output]]);
     let moments: Vec<Vec<usize>> = moments.map(|views| views.iter().filter_map(buffer_of).collect()).collect();
     let mut last_use = vec![0; buffer_bytes.len()];
     for (moment, buffers) in moments.iter().enumerate() {

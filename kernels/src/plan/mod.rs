@@ -26,17 +26,20 @@ pub enum Pass {
     },
 }
 
-/// What a backward pass finds of the forward one.
+/// What a plan is suited to.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Kept {
-    Everything,
-    /// Results of norms and activations are made again. That is a quarter of the memory, and cheap beside a CPU's
-    /// products, but not beside a GPU's.
-    Costly,
+pub enum Processor {
+    /// The backward pass makes the results of norms and activations again. They are a quarter of the memory, and
+    /// cheap beside a CPU's products.
+    Cpu,
+    /// Its products are a library's, so gates and their gradients go with the norms instead.
+    Gpu,
 }
 
 pub struct Plan {
     pub steps: Vec<Step>,
+    /// The steps that run as one.
+    pub groups: Vec<Range<usize>>,
     pub inputs: Vec<View>,
     pub output: View,
     /// Where each [`Place::Scratch`] buffer starts in the arena, in bytes.
@@ -60,15 +63,20 @@ impl Plan {
         completed
     }
 
-    pub fn new(graph: &Graph, layout: &Layout, precision: Precision, pass: Pass, kept: Kept) -> Plan {
+    pub fn new(graph: &Graph, layout: &Layout, precision: Precision, pass: Pass, processor: Processor) -> Plan {
         let mut lowering = Lowering::forward(graph, layout, precision);
         if let Pass::Training { accumulate } = pass {
-            backward::append(&mut lowering, accumulate, kept);
+            backward::append(&mut lowering, accumulate, processor);
         }
         let output = lowering.view(graph.output());
         let Lowering { steps, inputs, buffer_bytes, .. } = lowering;
-        let steps = fuse::merge_maps(steps, output);
-        let (offsets, arena_bytes) = memory::lay_out(&steps, &inputs, output, &buffer_bytes);
-        Plan { steps, inputs, output, offsets, arena_bytes }
+        let steps = fuse::merge_maps(steps, output, processor);
+        let grouped = match processor {
+            Processor::Cpu => steps.into_iter().map(|step| vec![step]).collect(),
+            Processor::Gpu => fuse::group(steps),
+        };
+        let (offsets, arena_bytes) = memory::lay_out(&grouped, &inputs, output, &buffer_bytes);
+        let groups = grouped.iter().scan(0, |end, group| Some(std::mem::replace(end, *end + group.len())..*end));
+        Plan { steps: grouped.concat(), groups: groups.collect(), inputs, output, offsets, arena_bytes }
     }
 }

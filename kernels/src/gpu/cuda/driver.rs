@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::{Result, anyhow, ensure};
-use cudarc::driver::result::{self, DriverError, device, event, module, stream};
+use cudarc::driver::result::{self, DriverError, device, event, graph, module, stream};
 use cudarc::driver::sys::{self, CUdevice_attribute::*};
 
 use super::Version;
@@ -133,12 +133,31 @@ impl Drop for DeviceMemory {
     }
 }
 
-pub struct Function(sys::CUfunction);
+pub struct Function {
+    handle: sys::CUfunction,
+    shared_bytes: u32,
+}
 
 // SAFETY: as for `Queue`.
 unsafe impl Send for Function {}
 // SAFETY: the handle is never changed.
 unsafe impl Sync for Function {}
+
+/// A CUDA graph: many launches that the host starts as one.
+pub struct Recording {
+    context: sys::CUcontext,
+    graph: sys::CUgraphExec,
+}
+
+// SAFETY: as for `Queue`.
+unsafe impl Send for Recording {}
+
+impl Drop for Recording {
+    fn drop(&mut self) {
+        // SAFETY: the graph is ours, and the driver keeps it until its last launch is over.
+        let _ = unsafe { result::ctx::set_current(self.context).and_then(|()| graph::exec_destroy(self.graph)) };
+    }
+}
 
 /// Pinned memory, and the event that says when the GPU has read it.
 struct Stage {
@@ -151,6 +170,8 @@ unsafe impl Send for Stage {}
 
 pub struct Stream {
     queue: Queue,
+    /// Takes the queue's place while it records, since another thread may wait for the queue at any time.
+    spare: Queue,
     stages: Vec<Stage>,
     uploads: usize,
 }
@@ -162,14 +183,15 @@ impl Stream {
             let context = named("cuDevicePrimaryCtxRetain", result::primary_ctx::retain(card.device))?;
             named("cuCtxSetCurrent", result::ctx::set_current(context)).map(|()| context)?
         };
-        let stream = named("cuStreamCreate", stream::create(stream::StreamKind::NonBlocking))?;
+        let queue = || named("cuStreamCreate", stream::create(stream::StreamKind::NonBlocking)).map(|stream| Queue { context, stream });
         let stage = |_| {
             // SAFETY: the memory is written before it is read.
             let memory = named("cuMemHostAlloc", unsafe { result::malloc_host(STAGE_BYTES, 0) })?.cast();
             Ok(Stage { memory, read: new_event()? })
         };
         Ok(Self {
-            queue: Queue { context, stream },
+            queue: queue()?,
+            spare: queue()?,
             stages: (0..STAGES).map(stage).collect::<Result<_>>()?,
             uploads: 0,
         })
@@ -236,12 +258,14 @@ impl Stream {
     }
 
     /// The module stays loaded for good.
-    pub fn load(&self, cubin: &[u8], name: &str) -> Result<Function> {
+    pub fn load(&self, cubin: &[u8], name: &str, shared_bytes: u32) -> Result<Function> {
         // SAFETY: NVRTC made the image, and the driver copies it.
         unsafe {
             let loaded = named(&format!("cuModuleLoadData of {name}"), module::load_data(cubin.as_ptr().cast()))?;
-            named(&format!("cuModuleGetFunction of {name}"), module::get_function(loaded, CString::new(name)?))
-                .map(Function)
+            let handle = named(&format!("cuModuleGetFunction of {name}"), module::get_function(loaded, CString::new(name)?))?;
+            let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            let allowed = result::function::set_function_attribute(handle, limit, shared_bytes.try_into()?);
+            named(&format!("cuFuncSetAttribute of {name}"), allowed).map(|()| Function { handle, shared_bytes })
         }
     }
 
@@ -251,8 +275,34 @@ impl Stream {
         let (grid, block) = ((blocks.try_into()?, 1, 1), (threads.try_into()?, 1, 1));
         // SAFETY: every parameter is an address, and the kernel keeps within the shapes that its program laid out.
         named("cuLaunchKernel", unsafe {
-            result::launch_kernel(function.0, grid, block, 0, self.handle(), &mut pointers)
+            result::launch_kernel(function.handle, grid, block, function.shared_bytes, self.handle(), &mut pointers)
         })
+    }
+
+    /// Until it is finished, launches are noted and not made.
+    pub fn start_recording(&mut self) -> Result<()> {
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+        // SAFETY: the stream is live.
+        named("cuStreamBeginCapture", unsafe { stream::begin_capture(self.spare.stream, mode) })?;
+        std::mem::swap(&mut self.queue, &mut self.spare);
+        Ok(())
+    }
+
+    pub fn finish_recording(&mut self) -> Result<Recording> {
+        std::mem::swap(&mut self.queue, &mut self.spare);
+        let mut graph = std::ptr::null_mut();
+        // SAFETY: the stream is live, and what is instantiated does not need the graph that it came from.
+        unsafe {
+            let noted = named("cuStreamEndCapture", stream::end_capture(self.spare.stream))?;
+            let made = sys::cuGraphInstantiateWithFlags(&mut graph, noted, 0).result();
+            named("cuGraphInstantiate", made).and(named("cuGraphDestroy", graph::destroy(noted)))?;
+        }
+        Ok(Recording { context: self.queue.context, graph })
+    }
+
+    pub fn replay(&self, recording: &Recording) -> Result<()> {
+        // SAFETY: the caller has kept the memory that was recorded.
+        named("cuGraphLaunch", unsafe { graph::launch(recording.graph, self.handle()) })
     }
 
     pub fn wait(&self) -> Result<()> {

@@ -15,17 +15,19 @@ use rayon::prelude::*;
 
 use super::backend::{Backend, Shared};
 use super::gemm::Product;
-use super::kernel::{CUBE_THREADS, Kernel};
+use super::kernel::{Chip, Kernel, knob};
 use super::program::{Launch, Operand, Space};
 use crate::ranks::{Collective, Ranks};
 use blas::Blas;
 pub use compiler::{Compiled, launch_arguments};
 pub use driver::{Card, choose_card, gpu_present};
-use driver::{DeviceMemory, Function, Stream};
+use driver::{DeviceMemory, Function, Recording, Stream};
 use nccl::OverNccl;
 pub use toolkit::{NEWEST, Toolkit, Version};
 
-const WARP: usize = 32;
+fn chip(capability: u32) -> Chip {
+    Chip { plane: 32, capability: Some(capability) }
+}
 
 /// This process's GPU, and libraries that suit its driver.
 pub struct System {
@@ -77,6 +79,8 @@ impl Cuda {
 
 impl Backend for Cuda {
     type Memory = DeviceMemory;
+    type Recording = Recording;
+    const TENSOR_CORES: bool = true;
 
     fn shared() -> Result<&'static Shared<Self>> {
         static DEVICE: LazyLock<Result<Shared<Cuda>, String>> =
@@ -103,9 +107,9 @@ impl Backend for Cuda {
     fn compile(&mut self, kernels: Vec<&Kernel>) -> Result<()> {
         let System { card, toolkit } = self.system;
         let new: HashSet<_> = kernels.into_iter().filter(|kernel| !self.functions.contains_key(kernel)).collect();
-        let compiled = new.into_par_iter().map(|kernel| Ok((kernel, toolkit.compile(kernel, card.capability)?)));
-        for (kernel, Compiled { cubin, .. }) in compiled.collect::<Result<Vec<_>>>()? {
-            self.functions.insert(kernel.clone(), self.stream.load(&cubin, &kernel.entry_point())?);
+        let compiled = new.into_par_iter().map(|kernel| Ok((kernel, toolkit.compile(kernel, knob("SM", card.capability as usize) as u32)?)));
+        for (kernel, Compiled { cubin, shared_bytes, .. }) in compiled.collect::<Result<Vec<_>>>()? {
+            self.functions.insert(kernel.clone(), self.stream.load(&cubin, &kernel.entry_point(), shared_bytes)?);
         }
         Ok(())
     }
@@ -116,7 +120,8 @@ impl Backend for Cuda {
         memory: impl Fn(Space) -> &'m DeviceMemory,
     ) -> Result<()> {
         let arguments = launch_arguments(addresses.iter().map(|&(space, start)| memory(space).at(start)));
-        self.stream.launch(&self.functions[kernel], [kernel.cubes(WARP), CUBE_THREADS], arguments)
+        let chip = chip(self.system.card.capability);
+        self.stream.launch(&self.functions[kernel], [kernel.cubes(chip), kernel.threads(chip)], arguments)
     }
 
     fn multiply<'m>(&mut self, product: &Product, memory: impl Fn(Space) -> &'m DeviceMemory) -> Result<()> {
@@ -132,6 +137,20 @@ impl Backend for Cuda {
         let plain = product.plain();
         self.compile(vec![&plain.kernel])?;
         self.launch(&plain, memory)
+    }
+
+    fn record(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<Option<Recording>> {
+        // Whoever sets this wants an error to name its kernel.
+        if std::env::var_os("CUDA_LAUNCH_BLOCKING").is_some_and(|value| value == "1") || knob("GRAPH", 1) == 0 {
+            return Ok(None);
+        }
+        self.stream.start_recording()?;
+        let (outcome, recording) = (work(self), self.stream.finish_recording());
+        outcome.and(recording).map(Some)
+    }
+
+    fn replay(&mut self, recording: &Recording) -> Result<()> {
+        self.stream.replay(recording)
     }
 
     fn collective(&mut self, ranks: &Ranks) -> Result<Box<dyn Collective>> {

@@ -3,7 +3,7 @@
 use cubecl::prelude::*;
 use nwm_graph::Window;
 
-use super::matrix::{Matrix, Shape, WIDE_LINE};
+use super::matrix::{Matrix, Shape, WIDE_LINE, put};
 
 /// Between `[samples·tokens, heads·size]` and `[samples·heads·slots, size and padding]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -60,21 +60,13 @@ pub fn gather(x: &Matrix, extra: &Matrix, out: &mut Matrix, #[comptime] gather: 
             let from = origin(at.row, at.col + part, gather, comptime![x.shape.cols]);
             if at.col + part < comptime![out.shape.cols] {
                 if from.in_x {
-                    place(&mut values, part, &x.read(from.row, from.col), run);
+                    put(&mut values, part, &x.read(from.row, from.col), run);
                 } else if from.in_extra {
-                    place(&mut values, part, &extra.read(0, from.col), run);
+                    put(&mut values, part, &extra.read(0, from.col), run);
                 }
             }
         }
         out.write(at.row, at.col, &values);
-    }
-}
-
-#[cube]
-fn place(values: &mut Array<f32>, first: usize, from: &Array<f32>, #[comptime] count: usize) {
-    #[unroll]
-    for i in 0..count {
-        values[first + i] = from[i];
     }
 }
 

@@ -55,8 +55,7 @@ pub fn map(x: &Matrix, a: &Matrix, b: &Matrix, out: &mut Matrix, #[comptime] for
             let before = a.read(at.row, at.col);
             #[unroll]
             for i in 0..out.line {
-                let (gate, derivative) = gate(before[i], comptime![formula.slope()]);
-                values[i] *= gate + before[i] * derivative;
+                values[i] *= slope(before[i], comptime![formula.slope()]);
             }
         }
         if comptime![formula.activation().is_some()] {
@@ -78,6 +77,12 @@ fn multiply_add(values: &mut Array<f32>, factor: &Array<f32>, term: &Array<f32>,
     }
 }
 
+#[cube]
+pub fn slope(x: f32, #[comptime] activation: Option<Activation>) -> f32 {
+    let (gate, derivative) = gate(x, activation);
+    gate + x * derivative
+}
+
 /// Every activation is `x · gate(x)`. This gives the gate and its derivative.
 #[cube]
 fn gate(x: f32, #[comptime] activation: Option<Activation>) -> (f32, f32) {
@@ -92,7 +97,8 @@ fn gate(x: f32, #[comptime] activation: Option<Activation>) -> (f32, f32) {
     }
 }
 
-#[cube]
+/// Exact division would take longer than memory does.
+#[cube(fast_math = FastMath::all())]
 fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + f32::exp(-x))
 }

@@ -1,8 +1,10 @@
 //! Matrices as kernels see them: 32-bit words, each one float32 or two bf16.
 //!
-//! bf16 is converted with bit operations, so that the same kernels run on devices that lack the type.
+//! The kernels never name bf16 as a type, so they also run on devices that lack it.
 
 use cubecl::prelude::*;
+
+use super::{Chip, ptx};
 
 pub const WIDE_LINE: usize = 8;
 
@@ -33,6 +35,8 @@ pub struct Matrix {
     pub shape: Shape,
     #[cube(comptime)]
     pub line: usize,
+    #[cube(comptime)]
+    pub chip: Chip,
 }
 
 /// The line of a matrix that this thread is to write, if `row` is within it.
@@ -45,12 +49,22 @@ pub struct Spot {
 #[cube]
 impl Matrix {
     pub fn spot(&self) -> Spot {
-        let across = comptime![self.shape.cols.div_ceil(self.line)];
-        Spot { row: ABSOLUTE_POS / across, col: ABSOLUTE_POS % across * self.line }
+        self.spot_of(ABSOLUTE_POS)
     }
 
-    fn index(&self, row: usize, col: usize) -> usize {
+    pub fn spot_of(&self, line: usize) -> Spot {
+        let across = comptime![self.shape.cols.div_ceil(self.line)];
+        Spot { row: line / across, col: line % across * self.line }
+    }
+
+    pub fn index(&self, row: usize, col: usize) -> usize {
         row * comptime![self.shape.stride] + col + comptime![self.shape.offset]
+    }
+
+    /// Of the 16 bytes that start at an element. Only for kernels whose lines are wide.
+    pub fn vector(&self, row: usize, col: usize) -> usize {
+        let per_vector = comptime![if self.shape.rounded { 8 } else { 4 }];
+        row * comptime![self.shape.stride / per_vector] + col / per_vector + comptime![self.shape.offset / per_vector]
     }
 
     /// One element. Only for kernels whose lines are two long.
@@ -58,19 +72,14 @@ impl Matrix {
         let at = self.index(row, col);
         if comptime![self.shape.rounded] {
             let word = u32::cast_from(self.words[at / 2]);
-            f32::reinterpret(select(at % 2 == 1, word & 0xffff_0000u32, word << 16))
+            select(at % 2 == 1, high_half(word), low_half(word))
         } else {
             f32::reinterpret(u32::cast_from(self.words[at]))
         }
     }
 
     pub fn zeros(&self) -> Array<f32> {
-        let mut values = Array::<f32>::new(self.line);
-        #[unroll]
-        for i in 0..self.line {
-            values[i] = 0.0;
-        }
-        values
+        filled(0.0, self.line)
     }
 
     /// The line that starts at `col`, with a zero for what lies past the row's end.
@@ -82,16 +91,11 @@ impl Matrix {
                 values[1] = self.get(row, col + 1);
             }
         } else if comptime![self.shape.rounded] {
-            let words = self.words[self.index(row, col) / 8];
-            #[unroll]
-            for i in 0..4usize {
-                values[2 * i] = f32::reinterpret(words[i] << 16);
-                values[2 * i + 1] = f32::reinterpret(words[i] & 0xffff_0000u32);
-            }
+            put(&mut values, 0, &unpack(self.words[self.vector(row, col)]), WIDE_LINE);
         } else {
             #[unroll]
             for half in 0..2usize {
-                let words = self.words[self.index(row, col) / 4 + half];
+                let words = self.words[self.vector(row, col) + half];
                 #[unroll]
                 for i in 0..4usize {
                     values[4 * half + i] = f32::reinterpret(words[i]);
@@ -103,16 +107,16 @@ impl Matrix {
 
     /// What lies past the row's end is left as it is.
     pub fn write(&mut self, row: usize, col: usize, values: &Array<f32>) {
-        let at = self.index(row, col);
+        let at = if comptime![self.line < WIDE_LINE] { self.index(row, col) } else { self.vector(row, col) };
         if comptime![self.line < WIDE_LINE] {
             self.write_pair(at, values, col + 1 < comptime![self.shape.cols]);
         } else if comptime![self.shape.rounded] {
             let mut words = Vector::<u32, Words>::new(0u32);
             #[unroll]
             for i in 0..4usize {
-                words[i] = (round(values[2 * i]) >> 16) | round(values[2 * i + 1]);
+                words[i] = pack(values[2 * i], values[2 * i + 1], self.chip);
             }
-            self.words[at / 8] = words;
+            self.words[at] = words;
         } else {
             #[unroll]
             for half in 0..2usize {
@@ -121,18 +125,18 @@ impl Matrix {
                 for i in 0..4usize {
                     words[i] = u32::reinterpret(values[4 * half + i]);
                 }
-                self.words[at / 4 + half] = words;
+                self.words[at + half] = words;
             }
         }
     }
 
     fn write_pair(&mut self, at: usize, values: &Array<f32>, both: bool) {
         if comptime![self.shape.rounded] {
-            let mut high = round(values[1]);
+            let mut word = pack(values[0], values[1], self.chip);
             if !both {
-                high = u32::cast_from(self.words[at / 2]) & 0xffff_0000u32;
+                word = (word & 0xffffu32) | (u32::cast_from(self.words[at / 2]) & 0xffff_0000u32);
             }
-            self.words[at / 2] = Vector::new((round(values[0]) >> 16) | high);
+            self.words[at / 2] = Vector::new(word);
         } else {
             self.words[at] = Vector::new(u32::reinterpret(values[0]));
             if both {
@@ -154,11 +158,67 @@ impl Matrix {
     }
 }
 
+#[cube]
+pub fn filled(value: f32, #[comptime] count: usize) -> Array<f32> {
+    let mut values = Array::<f32>::new(count);
+    #[unroll]
+    for i in 0..count {
+        values[i] = value;
+    }
+    values
+}
+
+/// Makes `from` run number `at` of `values`.
+#[cube]
+pub fn put(values: &mut Array<f32>, at: usize, from: &Array<f32>, #[comptime] count: usize) {
+    #[unroll]
+    for i in 0..count {
+        values[at * count + i] = from[i];
+    }
+}
+
+#[cube]
+pub fn take(values: &Array<f32>, at: usize, #[comptime] count: usize) -> Array<f32> {
+    let mut run = Array::<f32>::new(count);
+    #[unroll]
+    for i in 0..count {
+        run[i] = values[at * count + i];
+    }
+    run
+}
+
+#[cube]
+pub fn low_half(word: u32) -> f32 {
+    f32::reinterpret(word << 16)
+}
+
+#[cube]
+pub fn high_half(word: u32) -> f32 {
+    f32::reinterpret(word & 0xffff_0000u32)
+}
+
+/// A wide line of bf16.
+#[cube]
+pub fn unpack(words: Vector<u32, Words>) -> Array<f32> {
+    let mut values = Array::<f32>::new(WIDE_LINE);
+    #[unroll]
+    for i in 0..4usize {
+        values[2 * i] = low_half(words[i]);
+        values[2 * i + 1] = high_half(words[i]);
+    }
+    values
+}
+
+#[cube]
+fn pack(low: f32, high: f32, #[comptime] chip: Chip) -> u32 {
+    if comptime![chip.capability.is_some()] { ptx::pack(low, high) } else { (round(low) >> 16) | round(high) }
+}
+
 /// To the nearest bf16, ties to even, in the word's high half.
 #[cube]
 fn round(value: f32) -> u32 {
     let bits = u32::reinterpret(value);
-    // NVIDIA's NaN has every bit of its fraction set, and rounding it up would give −0.
+    // A NaN may have every bit of its fraction set, and rounding it up would give −0.
     let is_nan = (bits & 0x7fff_ffffu32) > 0x7f80_0000u32;
     select(is_nan, 0x7fc0_0000u32, (bits + 0x7fffu32 + ((bits >> 16) & 1u32)) & 0xffff_0000u32)
 }

@@ -5,15 +5,19 @@
 
 #![allow(clippy::too_many_arguments, reason = "a kernel takes each of its buffers as an argument")]
 
+mod attention;
 mod gather;
+mod group_norm;
 mod loss;
 mod map;
 mod matrix;
 mod norm;
 mod optimizer;
 mod product;
+mod ptx;
 mod softmax;
 mod sums;
+mod sweep;
 
 use cubecl::prelude::*;
 
@@ -23,20 +27,43 @@ pub use map::Formula;
 use matrix::{MatrixExpand, Words};
 pub use matrix::{Shape, WIDE_LINE};
 pub use norm::Styling;
-pub use sums::Runs;
+pub use ptx::assemble;
+use sums::SUM_THREADS;
+pub use sums::{Runs, Term};
+pub use sweep::{Course, Part, Side};
 
-pub const CUBE_THREADS: usize = 128;
+/// The most that a cube may have, on any device.
+pub const MAX_THREADS: usize = 1024;
+
+pub fn knob(name: &str, default: usize) -> usize {
+    std::env::var(format!("K_{name}")).map_or(default, |it| it.parse().unwrap())
+}
+
+/// What a kernel is compiled for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Chip {
+    /// The threads that run in lockstep.
+    pub plane: usize,
+    /// Of an NVIDIA GPU: 90 for sm_90.
+    pub capability: Option<u32>,
+}
+
+impl Chip {
+    /// Its products by four warps at once exist on no other generation.
+    pub fn is_hopper(self) -> bool {
+        self.capability == Some(90)
+    }
+}
 
 /// Each kernel's own comment names its matrices.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Op {
     Map { formula: Formula, add: bool },
     Gather(Gather),
-    Sum { runs: Runs, squared: bool, add: bool },
-    GateBackward { runs: Runs, add: bool },
+    Sum { runs: Runs, term: Term, add: bool },
     Norm(Styling),
     NormBackward { styling: Styling, add: bool },
-    StyleBackward { styling: Styling, runs: Runs },
+    Attention(Course),
     GroupAffine { size: usize, pixels: usize },
     Softmax { keys: usize, size: usize },
     SoftmaxBackward { size: usize },
@@ -51,10 +78,11 @@ impl Op {
             Op::Map { .. } => "map",
             Op::Gather(_) => "gather",
             Op::Sum { .. } => "sum",
-            Op::GateBackward { .. } => "gate_backward",
             Op::Norm(_) => "norm",
             Op::NormBackward { .. } => "norm_backward",
-            Op::StyleBackward { .. } => "style_backward",
+            Op::Attention(Course { part: Part::Forward, .. }) => "attend",
+            Op::Attention(Course { part: Part::QueryGradient, .. }) => "query_gradient",
+            Op::Attention(Course { part: Part::KeyGradient, .. }) => "key_gradient",
             Op::GroupAffine { .. } => "group_affine",
             Op::Softmax { .. } => "softmax",
             Op::SoftmaxBackward { .. } => "softmax_backward",
@@ -88,48 +116,75 @@ impl Kernel {
         format!("nwm_{}", self.op.name())
     }
 
-    /// `plane` is the number of threads that the device runs in lockstep.
-    pub(super) fn cubes(&self, plane: usize) -> usize {
+    /// In each cube.
+    pub(super) fn threads(&self, chip: Chip) -> usize {
+        match self.op {
+            Op::Norm(_) | Op::NormBackward { .. } => {
+                self.shapes[0].cols.div_ceil(self.line).next_multiple_of(chip.plane)
+            }
+            Op::Sum { .. } => SUM_THREADS,
+            Op::Attention(course) => course.threads(),
+            _ => 128,
+        }
+    }
+
+    /// The cubes that one multiprocessor must have registers for, if that is not left to the compiler.
+    pub(super) fn residents(&self) -> Option<usize> {
+        match self.op {
+            Op::Attention(course) => Some(course.residents()),
+            Op::NormBackward { styling, .. } if styling.picks => Some(knob("NRP", 0)).filter(|&it| it > 0),
+            Op::NormBackward { .. } => Some(knob("NR", 0)).filter(|&it| it > 0),
+            _ => None,
+        }
+    }
+
+    pub(super) fn cubes(&self, chip: Chip) -> usize {
         let last = self.shapes[self.shapes.len() - 1];
         let threads = match self.op {
+            Op::Norm(styling) | Op::NormBackward { styling, .. } => return last.rows / styling.tokens * styling.bands(),
+            Op::Attention(course) => return course.cubes(),
             // A plane takes a row, or a sample.
-            Op::Norm(_) | Op::NormBackward { .. } | Op::Softmax { .. } | Op::SoftmaxBackward { .. } => {
-                last.rows * plane
-            }
-            Op::Loss { .. } => self.shapes[3].rows * plane,
+            Op::Softmax { .. } | Op::SoftmaxBackward { .. } => last.rows * chip.plane,
+            Op::Loss { .. } => self.shapes[3].rows * chip.plane,
+            Op::Sum { runs, .. } => last.lines(self.line) * runs.sharers(),
             Op::Optimize => self.shapes[0].lines(self.line),
             _ => last.lines(self.line),
         };
-        threads.div_ceil(CUBE_THREADS)
+        threads.div_ceil(self.threads(chip))
     }
 
-    pub(super) fn define(&self, plane: usize) -> KernelDefinition {
-        let settings =
-            KernelSettings::default().cube_dim(CubeDim::new_1d(CUBE_THREADS as u32)).kernel_name(self.entry_point());
+    pub(super) fn define(&self, chip: Chip) -> KernelDefinition {
+        let (threads, plane) = (CubeDim::new_1d(self.threads(chip) as u32), chip.plane);
+        let settings = KernelSettings::default().cube_dim(threads).kernel_name(self.entry_point());
         let (mut builder, line) = (KernelBuilder::default(), self.line);
         settings.address_type.register(&mut builder.scope);
         builder.scope.register_size::<Words>(line / 2);
         let bind = |&shape| {
             let words =
                 Array::<Vector<u32, Words>>::expand_output(&ArrayCompilationArg { inplace: None }, &mut builder);
-            MatrixExpand { words, shape, line }
+            MatrixExpand { words, shape, line, chip }
         };
         let mut matrices = self.shapes.iter().map(bind).collect::<Vec<_>>().into_iter();
         let (scope, mut m) = (&mut builder.scope, || matrices.next().expect("the kernel was given all its matrices"));
         match self.op {
             Op::Map { formula, add } => map::map::expand(scope, m(), m(), m(), m(), formula, add),
             Op::Gather(gather) => gather::gather::expand(scope, m(), m(), m(), gather),
-            Op::Sum { runs, squared, add } => sums::sum::expand(scope, m(), m(), runs, squared, add),
-            Op::GateBackward { runs, add } => sums::gate_backward::expand(scope, m(), m(), m(), m(), m(), runs, add),
-            Op::Norm(styling) => norm::norm::expand(scope, m(), m(), m(), m(), m(), styling, plane),
+            Op::Sum { runs, term, add } => sums::sum::expand(scope, m(), m(), m(), m(), m(), runs, term, add),
+            Op::Norm(styling) => norm::norm::expand(scope, m(), m(), m(), m(), m(), m(), m(), m(), styling),
             Op::NormBackward { styling, add } => {
-                norm::norm_backward::expand(scope, m(), m(), m(), m(), m(), m(), styling, add, plane)
+                norm::norm_backward::expand(scope, m(), m(), m(), m(), m(), m(), m(), m(), m(), m(), m(), m(), styling, add)
             }
-            Op::StyleBackward { styling, runs } => {
-                norm::style_backward::expand(scope, m(), m(), m(), m(), m(), m(), styling, runs)
+            Op::Attention(course @ Course { part: Part::Forward, .. }) => {
+                attention::attend::expand(scope, m(), m(), m(), m(), m(), m(), m(), course, chip)
+            }
+            Op::Attention(course @ Course { part: Part::QueryGradient, .. }) => {
+                attention::query_gradient::expand(scope, m(), m(), m(), m(), m(), m(), m(), m(), m(), m(), course, chip)
+            }
+            Op::Attention(course @ Course { part: Part::KeyGradient, .. }) => {
+                attention::key_gradient::expand(scope, m(), m(), m(), m(), m(), m(), m(), m(), m(), m(), m(), course, chip)
             }
             Op::GroupAffine { size, pixels } => {
-                norm::group_affine::expand(scope, m(), m(), m(), m(), m(), m(), size, pixels)
+                group_norm::group_affine::expand(scope, m(), m(), m(), m(), m(), m(), size, pixels)
             }
             Op::Softmax { keys, size } => softmax::softmax::expand(scope, m(), m(), keys, size, plane),
             Op::SoftmaxBackward { size } => softmax::softmax_backward::expand(scope, m(), m(), size, plane),

@@ -5,7 +5,7 @@ use cubecl::prelude::*;
 use super::matrix::{Matrix, plane_spot};
 
 /// Below any score, and finite, so that differences with it are never NaN.
-const LOWEST: f32 = -1e30;
+pub const LOWEST: f32 = -1e30;
 
 /// Columns from `keys` on are padding, and get no weight.
 #[cube]

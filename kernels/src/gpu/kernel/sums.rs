@@ -1,10 +1,15 @@
-//! Sums down columns. A thread adds up one line over one chunk of a group's rows.
+//! Sums down columns. A few threads share one line of one chunk of a group's rows.
 
 use cubecl::prelude::*;
+use nwm_graph::Activation;
 
-use super::matrix::Matrix;
+use super::knob;
+use super::map::slope;
+use super::matrix::{Matrix, put, take};
 
-const CHUNK_ROWS: usize = 32;
+pub const SUM_THREADS: usize = 256;
+/// Rows that a thread has on their way at once.
+const AT_ONCE: usize = 8;
 
 /// Groups of `count` rows. Row `i` of group `g` is `g·group_step + i·row_step`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -24,71 +29,129 @@ impl Runs {
         Self { groups, count: rows / groups, group_step: 1, row_step: groups }
     }
 
+    /// A short group is one chunk, which spares a launch. A long one has enough to fill the GPU.
+    fn chunk_rows(self) -> usize {
+        if self.count <= 512 { self.count } else { knob("CHUNK", 128) }
+    }
+
     /// In each group.
     pub fn chunks(self) -> usize {
-        self.count.div_ceil(CHUNK_ROWS)
+        self.count.div_ceil(self.chunk_rows())
+    }
+
+    /// The threads that share a line.
+    pub fn sharers(self) -> usize {
+        self.chunk_rows().div_ceil(AT_ONCE).next_power_of_two().min(16)
     }
 }
 
-/// The rows of a group that make one row of partial sums.
-#[derive(CubeType)]
-pub struct Chunk {
-    pub group: usize,
-    pub first: usize,
-    pub end: usize,
+/// What is added up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Term {
+    Plain,
+    Square,
+    /// `x` times the slope at `a`, which also goes to `passed`.
+    Sloped(Activation),
+    /// `x · a`, while `x` times the group's row of `gate` goes to `passed`, or is added to it.
+    Gated { add: bool },
 }
 
-#[cube]
-pub fn chunk(index: usize, #[comptime] runs: Runs) -> Chunk {
-    let chunks = comptime![runs.chunks()];
-    let first = index % chunks * CHUNK_ROWS;
-    let end = first + CHUNK_ROWS;
-    Chunk { group: index / chunks, first, end: select(end < runs.count, end, runs.count.runtime()) }
+impl Term {
+    fn activation(self) -> Option<Activation> {
+        if let Term::Sloped(activation) = self { Some(activation) } else { None }
+    }
+
+    fn passes(self) -> bool {
+        matches!(self, Term::Sloped(_) | Term::Gated { .. })
+    }
 }
 
+/// A row of `out` for each chunk.
 #[cube]
-pub fn sum(x: &Matrix, out: &mut Matrix, #[comptime] runs: Runs, #[comptime] squared: bool, #[comptime] add: bool) {
-    let at = out.spot();
+pub fn sum(
+    x: &Matrix,
+    a: &Matrix,
+    gate: &Matrix,
+    passed: &mut Matrix,
+    out: &mut Matrix,
+    #[comptime] runs: Runs,
+    #[comptime] term: Term,
+    #[comptime] add: bool,
+) {
+    let (line, sharers) = (comptime![out.line], comptime![runs.sharers()]);
+    let across = comptime![SUM_THREADS / sharers];
+    let at_once = comptime![runs.chunk_rows().div_ceil(sharers).min(if term.passes() { knob("PASSING", AT_ONCE / 2) } else { AT_ONCE })];
+    let (at, sharer) = (out.spot_of(CUBE_POS * across + UNIT_POS as usize % across), UNIT_POS as usize / across);
+    let mut totals = out.zeros();
     if at.row < comptime![out.shape.rows] {
-        let chunk = chunk(at.row, runs);
-        let mut totals = out.zeros();
-        for item in chunk.first..chunk.end {
-            let values = x.read(chunk.group * runs.group_step + item * runs.row_step, at.col);
+        let (group, start) = (at.row / comptime![runs.chunks()], at.row % comptime![runs.chunks()] * comptime![runs.chunk_rows()]);
+        let end = usize::min(start + comptime![runs.chunk_rows()], comptime![runs.count].runtime());
+        for first in range_stepped(start + sharer, end, comptime![sharers * at_once].runtime()) {
+            let mut xs = Array::<f32>::new(comptime![at_once * line]);
+            let mut others = Array::<f32>::new(comptime![at_once * line]);
             #[unroll]
-            for i in 0..out.line {
-                totals[i] += if squared { values[i] * values[i] } else { values[i] };
+            for n in 0..at_once {
+                let row = group * runs.group_step + usize::min(first + n * sharers, end - 1) * runs.row_step;
+                put(&mut xs, n, &x.read(row, at.col), line);
+                if comptime![term.passes()] {
+                    put(&mut others, n, &a.read(row, at.col), line);
+                }
+            }
+            #[unroll]
+            for n in 0..at_once {
+                let mut values = take(&xs, n, line);
+                let counts = first + n * sharers < end;
+                #[unroll]
+                for i in 0..line {
+                    if comptime![term == Term::Square] {
+                        values[i] *= values[i];
+                    } else if comptime![term.activation().is_some()] {
+                        values[i] *= slope(others[n * line + i], comptime![term.activation()]);
+                    } else if comptime![term.passes()] {
+                        values[i] *= others[n * line + i];
+                    }
+                    totals[i] += select(counts, values[i], 0.0);
+                }
+                if comptime![matches!(term, Term::Gated { .. })] {
+                    let gates = gate.read(group, at.col);
+                    #[unroll]
+                    for i in 0..line {
+                        values[i] = xs[n * line + i] * gates[i];
+                    }
+                }
+                if comptime![term.passes()] {
+                    if counts {
+                        let row = group * runs.group_step + (first + n * sharers) * runs.row_step;
+                        passed.store(row, at.col, &mut values, comptime![term == Term::Gated { add: true }]);
+                    }
+                }
             }
         }
+    }
+    if comptime![sharers > 1] {
+        gather_shares(&mut totals, line, sharers);
+    }
+    if at.row < comptime![out.shape.rows] && sharer == 0 {
         out.store(at.row, at.col, &mut totals, add);
     }
 }
 
+/// Into the totals of each line's first sharer.
 #[cube]
-pub fn gate_backward(
-    d_out: &Matrix,
-    gate: &Matrix,
-    branch: &Matrix,
-    d_branch: &mut Matrix,
-    d_gate_parts: &mut Matrix,
-    #[comptime] runs: Runs,
-    #[comptime] add: bool,
-) {
-    let at = d_gate_parts.spot();
-    if at.row < comptime![d_gate_parts.shape.rows] {
-        let chunk = chunk(at.row, runs);
-        let gates = gate.read(chunk.group, at.col);
-        let mut totals = gate.zeros();
-        for token in chunk.first..chunk.end {
-            let row = chunk.group * runs.group_step + token;
-            let mut d = d_out.read(row, at.col);
-            let branches = branch.read(row, at.col);
+fn gather_shares(totals: &mut Array<f32>, #[comptime] line: usize, #[comptime] sharers: usize) {
+    let (thread, across) = (UNIT_POS as usize, comptime![SUM_THREADS / sharers]);
+    let mut shares = SharedMemory::<f32>::new(comptime![SUM_THREADS * line]);
+    #[unroll]
+    for i in 0..line {
+        shares[i * SUM_THREADS + thread] = totals[i];
+    }
+    sync_cube();
+    if thread < across {
+        for sharer in 1..sharers {
             #[unroll]
-            for i in 0..gate.line {
-                totals[i] += d[i] * branches[i];
-                d[i] *= gates[i];
+            for i in 0..line {
+                totals[i] += shares[i * SUM_THREADS + sharer * across + thread];
             }
-            d_branch.store(row, at.col, &mut d, add);
         }
-        d_gate_parts.write(at.row, at.col, &totals);
     }
 }

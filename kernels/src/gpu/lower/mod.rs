@@ -1,17 +1,19 @@
 //! From a plan's steps to a GPU's calls.
 
 mod attention;
+mod batched;
+mod norm;
 mod sums;
 mod update;
 
 use anyhow::{Result, ensure};
-use nwm_graph::{Buffer, Graph, Layout, Norm};
+use nwm_graph::{Buffer, Graph, Layout};
 
 use super::gemm::Product;
-use super::kernel::{Formula, Gather, Op, Styling, WIDE_LINE};
+use super::kernel::{Formula, Gather, Op, Runs, Term, WIDE_LINE};
 use super::program::{Action, BINDING_ALIGNMENT, Call, Launch, Operand, Program, Space};
 use crate::Precision;
-use crate::plan::{Factor, Finish, Kept, Map, Pass, Place, Plan, Step, Target, View};
+use crate::plan::{Factor, Finish, Processor, Map, Pass, Place, Plan, Step, Target, View};
 use crate::ranks::{Exchange, Shards};
 use update::flat;
 pub use update::{MAX_REPORTS, REPORTS, TALLY_BYTES, controls, read_report};
@@ -24,31 +26,33 @@ struct Lowering {
     floor: usize,
     top: usize,
     arena_bytes: usize,
+    tensor_cores: bool,
 }
 
 impl Program {
     /// With `sending`, each bucket of gradients starts on its way to the other ranks as soon as it is complete.
-    pub fn new(graph: &Graph, layout: &Layout, pass: Pass, sending: Option<Shards>) -> Result<Program> {
-        let plan = Plan::new(graph, layout, Precision::Bf16, pass, Kept::Everything);
+    pub fn new(graph: &Graph, layout: &Layout, pass: Pass, sending: Option<Shards>, tensor_cores: bool) -> Result<Program> {
+        let plan = Plan::new(graph, layout, Precision::Bf16, pass, Processor::Gpu);
         let find = |view| operand(&plan, view);
-        let mut lowering = Lowering::above(plan.arena_bytes);
+        let mut lowering = Lowering { tensor_cores, ..Lowering::above(plan.arena_bytes) };
 
         lowering.begin("inputs");
         let inputs: Vec<_> = plan.inputs.iter().map(|input| lowering.dense([input.rows, input.cols])).collect();
         inputs.iter().zip(&plan.inputs).for_each(|(&from, &to)| lowering.copy(from, find(to)));
         let completed = sending.map(|shards| plan.completed(shards)).unwrap_or_default();
-        for (number, step) in plan.steps.iter().enumerate() {
+        for group in &plan.groups {
+            let steps = &plan.steps[group.clone()];
             // Two threads would write the halves of one word.
-            let split_word = step.views().iter().any(|view| {
+            let split_word = steps.iter().flat_map(Step::views).any(|view| {
                 matches!(view.place, Place::Scratch(_)) && view.precision == Precision::Bf16 && view.offset % 2 == 1
             });
             ensure!(
                 !split_word,
                 "on a GPU the fused engine needs an even model.width; change it, or pass --engine burn"
             );
-            lowering.begin(step.name());
-            lowering.step(step.map(find));
-            for bucket in completed.get(number).into_iter().flatten() {
+            lowering.begin(&Vec::from_iter(steps.iter().map(Step::name)).join(", "));
+            lowering.group(&Vec::from_iter(steps.iter().map(|step| step.map(find))))?;
+            for bucket in completed.get(group.clone()).into_iter().flatten().flatten() {
                 lowering.exchange(Exchange::ReduceScatter, flat(Space::State(Buffer::Gradients), bucket.clone()));
             }
         }
@@ -77,7 +81,7 @@ fn operand(plan: &Plan, View { place, precision, offset, rows, cols, stride }: V
 
 impl Lowering {
     fn above(floor: usize) -> Self {
-        Self { calls: Vec::new(), name: String::new(), floor, top: floor, arena_bytes: floor }
+        Self { calls: Vec::new(), name: String::new(), floor, top: floor, arena_bytes: floor, tensor_cores: false }
     }
 
     fn finish(self) -> Program {
@@ -105,8 +109,9 @@ impl Lowering {
     }
 
     fn launch(&mut self, op: Op, operands: &[Operand]) {
+        let largest = operands.iter().map(|it| it.shape()).max_by_key(|[rows, cols]| rows * cols).unwrap_or_default();
         self.calls.push(Call {
-            name: format!("{}: {}", self.name, op.name()),
+            name: format!("{}: {} {largest:?}", self.name, op.name()),
             action: Action::Launch(Launch::new(op, operands)),
         });
     }
@@ -164,18 +169,30 @@ impl Lowering {
             // cuBLASLt is asked for a bias only in its common form: bf16 throughout, and aligned.
             let common = out.to.precision == Precision::Bf16
                 && [left.stored, right.stored, out.to].iter().all(|it| it.is_wide());
-            let rounded = bias.filter(|bias| common && bias.is_wide() && bias.space == Space::State(Buffer::Weights));
-            let rounded = rounded.map(|bias| Operand {
-                space: Space::RoundedWeights,
-                start: bias.start / 2,
-                precision: Precision::Bf16,
-                ..bias
-            });
+            let rounded = bias.and_then(Operand::rounded).filter(|bias| common && bias.is_wide());
             this.multiply(Product { left, right, bias: rounded, out, batch: 1 });
             if let (Some(tile), None) = (bias, rounded) {
                 this.map(out.to, Some(Map::Add { tile }), Target::set(out.to));
             }
         });
+    }
+
+    fn group(&mut self, steps: &[Step<Operand>]) -> Result<()> {
+        match *steps {
+            [ref before @ .., Step::Norm { op, out }] => return self.norm(before, op, out),
+            [Step::NormBackward { op, d_out, d_x, d_shift, d_scale }, ref after @ ..] => {
+                return self.norm_backward(op, d_out, [d_x, d_shift, d_scale], after);
+            }
+            [Step::Product { left, right, bias, finish }, Step::Sum { x, out }] => {
+                let Some(Map::Slope { activation, at }) = finish.map else { unreachable!("only a slope is summed") };
+                let plain = self.temporary(x.shape(), Precision::Bf16);
+                self.product(left, right, bias, Finish::store(Target::set(plain)));
+                self.sum([plain, at, at, x], Runs::consecutive(x.rows, 1), Term::Sloped(activation), out);
+            }
+            [step] => self.step(step),
+            _ => unreachable!("a plan has no other groups"),
+        }
+        Ok(())
     }
 
     fn step(&mut self, step: Step<Operand>) {
@@ -192,15 +209,13 @@ impl Lowering {
             Step::Map { x, finish } => self.map(x, finish.map, finish.out),
             Step::Sum { x, out } => self.sum_tiles(x, out),
             Step::GateBackward { d_out, gate, branch, d_gate, d_branch } => {
-                self.gate_backward([d_out, gate, branch], d_gate, d_branch)
+                let (runs, term) = (Runs::consecutive(d_out.rows, gate.rows), Term::Gated { add: d_branch.add });
+                self.sum([d_out, branch, gate, d_branch.to], runs, term, d_gate)
             }
-            Step::Norm { op, out } => self.launch(Op::Norm(styling(&op)), &[op.x, picks(&op), op.shift, op.scale, out]),
-            Step::NormBackward { op, d_out, d_x, d_shift, d_scale } => {
-                self.norm_backward(op, d_out, [d_x, d_shift, d_scale])
-            }
+            Step::Norm { .. } | Step::NormBackward { .. } => unreachable!("a norm is lowered with its group"),
             Step::Attention(attended) => self.attention(attended),
             Step::AttentionBackward { forward, d_out, d_qkv, d_extra } => {
-                self.attention_backward(forward.op, d_out, d_qkv, d_extra)
+                self.attention_backward(forward, d_out, d_qkv, d_extra)
             }
             Step::Loss { op, out, d_prediction } => {
                 let operands = [op.operands(), vec![out, d_prediction.unwrap_or(out)]].concat();
@@ -208,13 +223,4 @@ impl Lowering {
             }
         }
     }
-}
-
-fn styling(op: &Norm<Operand>) -> Styling {
-    Styling { tokens: op.tokens, base_bits: op.base.to_bits(), picks: op.pick.is_some() }
-}
-
-/// Any matrix stands in where there is none.
-fn picks(op: &Norm<Operand>) -> Operand {
-    op.pick.map_or(op.x, Operand::padded)
 }

@@ -6,7 +6,7 @@ use nwm_graph::{Buffer, Layout, StepReport, Update};
 
 use super::Lowering;
 use crate::Precision;
-use crate::gpu::kernel::{Op, Runs, WIDE_LINE};
+use crate::gpu::kernel::{Op, Runs, Term, WIDE_LINE};
 use crate::gpu::program::{BINDING_ALIGNMENT, Operand, Program, Space};
 use crate::plan::Target;
 use crate::ranks::{Exchange, Shards, Slice};
@@ -67,7 +67,8 @@ impl Lowering {
         let (columns, by_rank) = (self.dense([1, Layout::ALIGNMENT]), self.dense([shards.ranks, WIDE_LINE]));
         for (number, slice) in shards.slices().enumerate() {
             let gradients = slice_of(Buffer::Gradients, &slice);
-            self.sum(gradients, Runs::consecutive(gradients.rows, 1), true, Target { to: columns, add: number > 0 });
+            let total = Target { to: columns, add: number > 0 };
+            self.sum([gradients; 4], Runs::consecutive(gradients.rows, 1), Term::Square, total);
         }
         let folded = Operand::dense(Space::Arena, columns.start, [columns.cols / WIDE_LINE, WIDE_LINE]);
         let own = Operand::dense(Space::Arena, by_rank.start + shards.rank * 4 * WIDE_LINE, [1, WIDE_LINE]);
