@@ -34,3 +34,13 @@ pub fn own_status(field: &str) -> Option<String> {
 pub fn peak_bytes() -> Option<u64> {
     Some(own_status("VmHWM")?.strip_suffix(" kB")?.parse::<u64>().ok()? * 1024)
 }
+
+/// By default glibc hands back the memory of each batch, and the page faults that follow take a third of a loader's time.
+pub fn keep_freed_memory() {
+    // SAFETY: these only set the allocator's limits, to the most that it would raise them to by itself.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 32 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 64 << 20);
+    }
+}

@@ -53,5 +53,6 @@ use exit::{Failure, Signalled};
 
 /// Runs the command line.
 pub fn main() -> std::process::ExitCode {
+    host::keep_freed_memory();
     commands::run(<cli::Cli as clap::Parser>::parse().command).map_or_else(|error| exit::report(&error), |()| 0).into()
 }

@@ -89,7 +89,8 @@ type Trial = Box<dyn Fn(Engine) -> Result<Errors>>;
 
 /// Each operation, and then the networks that are made of them, by name.
 pub fn operations() -> Vec<(String, Trial)> {
-    let single = checks::all().into_iter().map(|it| (it.name.clone(), Box::new(move |engine| operation(&it, engine)) as Trial));
+    let single =
+        checks::all().into_iter().map(|it| (it.name.clone(), Box::new(move |engine| operation(&it, engine)) as Trial));
     let networks: [(&str, Trial); 3] = [
         ("VAE encoder", Box::new(|engine| vae(engine, false))),
         ("VAE decoder", Box::new(|engine| vae(engine, true))),

@@ -15,12 +15,11 @@ use half::vec::HalfFloatVecExt;
 use image::RgbImage;
 use rand::Rng;
 use rayon::prelude::*;
-use wide::f32x8;
 use xxhash_rust::xxh3::{Xxh3, xxh3_64};
 
 use crate::split::Split;
 use crate::trajectory::Trajectory;
-use crate::{atomic, checksum, draws, frame, progress};
+use crate::{atomic, checksum, draws, frame, gaussian, progress};
 
 /// Frames in a file: the most that a kill loses, or that one changed frame costs.
 const RUN: usize = 32;
@@ -37,12 +36,12 @@ pub struct Posterior {
 
 impl Posterior {
     pub fn draw(self, rng: &mut impl Rng) -> Vec<f32> {
-        let Self { mut mean, log_variance: mut spread } = self;
-        let noise = draws::normal(rng, spread.len());
-        spread.resize(spread.len().next_multiple_of(8), 0.0);
-        spread.as_chunks_mut().0.iter_mut().for_each(|it| *it = (f32x8::from_array(*it) * 0.5).exp().to_array());
-        mean.iter_mut().zip(spread).zip(noise).for_each(|((value, deviation), noise)| *value += deviation * noise);
-        mean
+        if self.log_variance.is_empty() {
+            return self.mean;
+        }
+        let mut latent = draws::normal(rng, self.mean.len());
+        gaussian::spread(&mut latent, &self.mean, &self.log_variance);
+        latent
     }
 }
 
@@ -138,7 +137,7 @@ impl LatentCache {
     fn lacks(&self, Gap { trajectory, frames, scrutiny, .. }: &Gap) -> bool {
         let expected = (frames.len() * self.record_bytes) as u64;
         !fs::metadata(self.path(*trajectory, frames.start)).is_ok_and(|file| file.len() == expected)
-            || (*scrutiny == Scrutiny::Checksums && frames.clone().any(|frame| self.read(*trajectory, frame).is_err()))
+            || (*scrutiny == Scrutiny::Checksums && self.read(*trajectory, frames.clone()).is_err())
     }
 
     pub fn gaps(&self, split: &Split, scrutiny: Scrutiny) -> Vec<Gap> {
@@ -172,21 +171,29 @@ impl LatentCache {
         Ok(())
     }
 
-    pub fn read(&self, trajectory: usize, frame: usize) -> Result<Posterior> {
-        let path = self.path(trajectory, frame);
-        let read = || {
-            let mut record = vec![f16::ZERO; self.record_bytes / size_of::<f16>()];
-            let offset = (frame % RUN * self.record_bytes) as u64;
-            File::open(&path)?.read_exact_at(bytemuck::cast_slice_mut(&mut record), offset)?;
+    pub fn read(&self, trajectory: usize, frames: Range<usize>) -> Result<Vec<Posterior>> {
+        let (mut posteriors, mut first) = (Vec::with_capacity(frames.len()), frames.start);
+        while first < frames.end {
+            let (path, end) = (self.path(trajectory, first), frames.end.min((first + 1).next_multiple_of(RUN)));
+            posteriors.extend(self.read_file(&path, first % RUN, end - first).with_context(|| {
+                format!("cannot use the cached latents {} (`nwm data encode CONFIG` repairs the cache)", path.display())
+            })?);
+            first = end;
+        }
+        Ok(posteriors)
+    }
+
+    fn read_file(&self, path: &Path, first: usize, count: usize) -> Result<Vec<Posterior>> {
+        let mut records = vec![f16::ZERO; count * self.record_bytes / size_of::<f16>()];
+        File::open(path)?.read_exact_at(bytemuck::cast_slice_mut(&mut records), (first * self.record_bytes) as u64)?;
+        let posterior = |record: &[f16]| {
             let (values, checksum) = record.split_at(record.len() - CHECKSUM_BYTES / size_of::<f16>());
             let expected = xxh3_64(bytemuck::cast_slice(values)).to_le_bytes();
             ensure!(bytemuck::cast_slice::<_, u8>(checksum) == expected, "its checksum is wrong");
             let (mean, log_variance) = values.split_at(self.latent_len);
             Ok(Posterior { mean: mean.to_f32_vec(), log_variance: log_variance.to_f32_vec() })
         };
-        read().with_context(|| {
-            format!("cannot use the cached latents {} (`nwm data encode CONFIG` repairs the cache)", path.display())
-        })
+        records.chunks(self.record_bytes / size_of::<f16>()).map(posterior).collect()
     }
 }
 

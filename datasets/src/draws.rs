@@ -1,11 +1,10 @@
 //! Randomness without state: every draw is a function of the seed, its purpose and its position.
 
-use std::f32::consts::TAU;
-
 use rand::{Rng, SeedableRng};
 use rand_chacha::ChaCha8Rng;
-use wide::{f32x8, i32x8, u32x8};
 use xxhash_rust::xxh3::xxh3_64;
+
+use crate::gaussian;
 
 pub type Stream = ChaCha8Rng;
 
@@ -24,21 +23,10 @@ pub fn stream(seed: u64, purpose: Purpose, position: u64) -> Stream {
     Stream::from_seed(bytemuck::cast([seed, purpose as u64, position, 0].map(u64::to_le)))
 }
 
-/// By Box and Muller's transform, which has no branches and so takes eight pairs at a time.
 pub fn normal(rng: &mut impl Rng, len: usize) -> Vec<f32> {
-    // In (0, 1), from 23 bits.
-    let uniform = |bits: [f32; 8]| {
-        let whole: i32x8 = bytemuck::cast(bytemuck::cast::<_, u32x8>(bits) >> 9);
-        (whole.round_float() + 0.5) * 2f32.powi(-23)
-    };
-    let mut groups = vec![[[0f32; 8]; 2]; len.div_ceil(16)];
-    rng.fill_bytes(bytemuck::cast_slice_mut(&mut groups));
-    for group in &mut groups {
-        let radius: f32x8 = (uniform(group[0]).ln() * -2.0).sqrt();
-        let (sin, cos) = (uniform(group[1]) * TAU).sin_cos();
-        *group = [(radius * sin).to_array(), (radius * cos).to_array()];
-    }
-    let mut values = groups.into_flattened().into_flattened();
+    let mut values = vec![0.0; len.next_multiple_of(16)];
+    rng.fill_bytes(bytemuck::cast_slice_mut(&mut values));
+    gaussian::from_bits(bytemuck::cast_slice_mut(&mut values));
     values.truncate(len);
     values
 }

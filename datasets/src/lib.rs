@@ -8,6 +8,7 @@ pub mod draws;
 pub mod frame;
 #[cfg(test)]
 mod fuzz;
+mod gaussian;
 pub mod health;
 pub mod import;
 pub mod index;

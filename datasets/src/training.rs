@@ -36,7 +36,7 @@ pub struct Goal {
 /// One observation with its goals.
 pub struct Drawn {
     /// The context's latents, oldest first.
-    pub context: Vec<f32>,
+    pub context: Vec<Vec<f32>>,
     pub goals: Vec<Goal>,
     pub has_actions: bool,
 }
@@ -77,14 +77,13 @@ impl TrainingSet {
     pub fn draw(&self, position: u64) -> Result<Drawn> {
         let (Source { split, latents, scale, goals, has_poses, .. }, index) = self.locate(position);
         let (at, mut rng) = (split.observation(index), draws::stream(self.seed, Purpose::Observation, position));
-        let mut drawn = Drawn { context: Vec::new(), goals: Vec::new(), has_actions: *has_poses };
-        for frame in split.context(at) {
-            drawn.context.extend(latents.read(at.trajectory, frame)?.draw(&mut rng));
-        }
+        let past = latents.read(at.trajectory, *split.context(at).start()..at.frame + 1)?;
+        let context = past.into_iter().map(|frame| frame.draw(&mut rng)).collect();
+        let mut drawn = Drawn { context, goals: Vec::new(), has_actions: *has_poses };
         for _ in 0..*goals {
             let offset = rng.random_range(split.offsets(at));
             let (frame, motion) = split.goal(at, offset);
-            let latent = latents.read(at.trajectory, frame)?.draw(&mut rng);
+            let latent = latents.read(at.trajectory, frame..frame + 1)?.remove(0).draw(&mut rng);
             drawn.goals.push(Goal { latent, action: scale.to_model(motion, offset) });
         }
         Ok(drawn)

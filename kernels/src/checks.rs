@@ -169,9 +169,12 @@ pub fn all() -> Vec<Check> {
         add(format!("attention {sizes:?}"), true, Box::new(move |b| b.attention(sizes, extra, 1.0)));
     }
     // A product after it has the result rounded, as in a model. Large queries make the highest score keep rising.
-    for (sizes, extra, gain) in
-        [([2, 3, 72, 196, 784], true, 1.0), ([2, 1, 64, 70, 192], true, 3.0), ([1, 2, 128, 33, 97], false, 1.0), ([5, 2, 8, 1, 3], false, 1.0)]
-    {
+    for (sizes, extra, gain) in [
+        ([2, 3, 72, 196, 784], true, 1.0),
+        ([2, 1, 64, 70, 192], true, 3.0),
+        ([1, 2, 128, 33, 97], false, 1.0),
+        ([5, 2, 8, 1, 3], false, 1.0),
+    ] {
         add(
             format!("attention and linear {sizes:?}"),
             true,

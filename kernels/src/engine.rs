@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::cpu::{self, CpuNetwork};
 use crate::gpu::{GpuNetwork, Program, cuda};
-use crate::plan::{Processor, Pass, Plan};
+use crate::plan::{Pass, Plan, Processor};
 use crate::ranks::{Ranks, Replicated};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

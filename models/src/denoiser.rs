@@ -1,5 +1,6 @@
 //! A CDiT on an engine: turns latents and moves into the graph's inputs, and its output back into latents.
 
+use std::iter::repeat_n;
 use std::sync::LazyLock;
 
 use anyhow::{Result, ensure};
@@ -32,27 +33,34 @@ pub struct Batch {
 }
 
 impl Batch {
-    fn for_prediction(model: &Cdit, conditions: &Conditions, noisy: &[f32], levels: &[f32]) -> Batch {
+    fn for_prediction(model: &Cdit, conditions: &Conditions, noisy: &[&[f32]], levels: &[f32]) -> Batch {
         let Conditions { contexts, samples, without_actions } = conditions;
         let observations = contexts.len() / (model.context * model.latent_len());
         let observation = samples.iter().map(|&(observation, _)| observation as f32).collect();
         let scalars = samples.iter().zip(levels);
         let scalars =
             scalars.flat_map(|(&(_, [forward, left, turn, time]), &level)| [level, time, forward, left, turn]);
-        let has_action =
-            |(observation, _): &_| vec![f32::from(!without_actions.contains(observation)); model.architecture.width];
-        let (patches, has_action) = (patches(model, model.channels), samples.iter().flat_map(has_action).collect());
+        let (patches, mut has_action) = (patches(model, model.channels), Vec::new());
+        for (observation, _) in samples {
+            has_action.extend(repeat_n(f32::from(!without_actions.contains(observation)), model.architecture.width));
+        }
         Batch {
             shape: BatchShape { observations, samples: samples.len() },
-            inputs: vec![patches.planar(noisy), patches.planar(contexts), observation, features(scalars), has_action],
+            inputs: vec![
+                patches.planar(noisy),
+                patches.planar(&[contexts]),
+                observation,
+                features(scalars),
+                has_action,
+            ],
         }
     }
 
     pub fn for_training(model: &Cdit, conditions: &Conditions, examples: &[Example]) -> Batch {
-        let joined = |part: fn(&Example) -> &[f32]| examples.iter().map(part).collect::<Vec<_>>().concat();
+        let each = |part: fn(&Example) -> &[f32]| Vec::from_iter(examples.iter().map(part));
         let levels: Vec<f32> = examples.iter().map(|example| example.level).collect();
-        let mut batch = Batch::for_prediction(model, conditions, &joined(|example| &example.noisy), &levels);
-        let answers = [joined(|example| &example.target), joined(|example| &example.clean)];
+        let mut batch = Batch::for_prediction(model, conditions, &each(|example| &example.noisy), &levels);
+        let answers = [each(|example| &example.target), each(|example| &example.clean)];
         batch.inputs.extend(answers.map(|latents| patches(model, model.channels).interleaved(&latents)));
         batch.inputs.push(examples.iter().flat_map(|example| example.terms.to_row()).collect());
         batch
@@ -111,7 +119,7 @@ impl Denoiser {
     /// One model call. `noisy` is `[samples, side, side, channels]`, with a level for each sample.
     pub fn estimate(&mut self, conditions: &Conditions, noisy: &[f32], levels: &[f32]) -> Result<Estimate> {
         let (model, channels) = (&self.model, self.model.channels);
-        let batch = Batch::for_prediction(model, conditions, noisy, levels);
+        let batch = Batch::for_prediction(model, conditions, &[noisy], levels);
         let graph = self.predicting.get(batch.shape, |g| model.forward(g, batch.shape));
         let pixels = patches(model, 2 * channels).images(&self.network.forward(graph, &batch.inputs())?);
         let half = |at: usize| pixels.chunks_exact(channels).skip(at).step_by(2).flatten().copied().collect();

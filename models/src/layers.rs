@@ -34,46 +34,46 @@ pub struct Patches {
 }
 
 impl Patches {
-    /// For each pixel of an image, its token and its place in that token's patch.
-    fn places(self) -> impl Iterator<Item = (usize, usize)> {
-        let Patches { side, patch, .. } = self;
-        let place = move |y: usize, x: usize| (y / patch * (side / patch) + x / patch, y % patch * patch + x % patch);
-        (0..side).flat_map(move |y| (0..side).map(move |x| place(y, x)))
-    }
-
-    /// Calls `visit` with the index of each of `len` elements as images, and as `[tokens, patch²·channels]`.
-    fn pair_up(self, len: usize, [per_place, per_channel]: [usize; 2], mut visit: impl FnMut(usize, usize)) {
-        let token_len = self.patch.pow(2) * self.channels;
-        let starts: Vec<usize> = self.places().map(|(token, place)| token * token_len + place * per_place).collect();
-        for image in (0..len).step_by(starts.len() * self.channels) {
-            for (pixel, start) in starts.iter().enumerate() {
-                for channel in 0..self.channels {
-                    visit(image + pixel * self.channels + channel, image + start + channel * per_channel);
-                }
+    /// For each element of `[tokens, patch²·channels]`, its index in the image.
+    fn order(self, [per_place, per_channel]: [usize; 2]) -> Vec<u32> {
+        let Patches { side, patch, channels } = self;
+        let mut order = vec![0; side * side * channels];
+        for (y, x) in (0..side).flat_map(|y| (0..side).map(move |x| (y, x))) {
+            let (token, place) = (y / patch * (side / patch) + x / patch, y % patch * patch + x % patch);
+            for channel in 0..channels {
+                let at = token * patch * patch * channels + place * per_place + channel * per_channel;
+                order[at] = ((y * side + x) * channels + channel) as u32;
             }
         }
+        order
     }
 
     /// A row for each patch, channel by channel, as a patch convolution's weight is stored.
-    pub fn planar(self, images: &[f32]) -> Vec<f32> {
-        let mut tokens = vec![0.0; images.len()];
-        self.pair_up(images.len(), [1, self.patch.pow(2)], |image, token| tokens[token] = images[image]);
-        tokens
+    pub fn planar(self, images: &[&[f32]]) -> Vec<f32> {
+        rearranged(images, &self.order([1, self.patch.pow(2)]))
     }
 
     /// A row for each patch, pixel by pixel, as a transformer predicts them.
-    pub fn interleaved(self, images: &[f32]) -> Vec<f32> {
-        let mut tokens = vec![0.0; images.len()];
-        self.pair_up(images.len(), [self.channels, 1], |image, token| tokens[token] = images[image]);
-        tokens
+    pub fn interleaved(self, images: &[&[f32]]) -> Vec<f32> {
+        rearranged(images, &self.order([self.channels, 1]))
     }
 
     /// The inverse of [`Patches::interleaved`].
     pub fn images(self, tokens: &[f32]) -> Vec<f32> {
-        let mut images = vec![0.0; tokens.len()];
-        self.pair_up(tokens.len(), [self.channels, 1], |image, token| images[image] = tokens[token]);
-        images
+        let order = self.order([self.channels, 1]);
+        let mut inverse = vec![0; order.len()];
+        (0..).zip(order).for_each(|(at, source)| inverse[source as usize] = at);
+        rearranged(&[tokens], &inverse)
     }
+}
+
+/// Each of `parts` holds whole images.
+fn rearranged(parts: &[&[f32]], order: &[u32]) -> Vec<f32> {
+    let mut values = Vec::with_capacity(parts.iter().map(|part| part.len()).sum());
+    for image in parts.iter().flat_map(|part| part.chunks_exact(order.len())) {
+        values.extend(order.iter().map(|&source| image[source as usize]));
+    }
+    values
 }
 
 /// A network's graphs, each recorded when its shape is first met.

@@ -67,7 +67,7 @@ impl Design {
             pixels.flat_map(|pixel| [0, 1, 2].map(|at| (f32::from(pixel[at]) / 255.0 - mean[at]) / deviation[at]));
         [
             vec![0.0; 3 * patch * patch],
-            Patches { side: IMAGE_SIZE, patch, channels: 3 }.planar(&Vec::from_iter(normalized)),
+            Patches { side: IMAGE_SIZE, patch, channels: 3 }.planar(&[&Vec::from_iter(normalized)]),
         ]
         .concat()
     }

@@ -113,7 +113,7 @@ fn train(config: &Config, engine: Engine) -> Result<Work<'_>> {
     denoiser.reserve(shape, recompute)?;
     let goal = |_| Goal { latent: normal(model.latent_len()), action: [0.5, -0.2, 0.1, 0.3] };
     let observation = |_| Drawn {
-        context: normal(model.context * model.latent_len()),
+        context: vec![normal(model.latent_len()); model.context],
         goals: (0..shape.samples / shape.observations).map(goal).collect(),
         has_actions: true,
     };

@@ -27,9 +27,11 @@ impl Recipe {
     /// `position` is that of the first observation in the run; `weight` is each sample's share of the loss.
     pub fn batch(&self, observations: Vec<Drawn>, position: u64, weight: f32) -> Batch {
         let (mut conditions, mut examples) = (Conditions::default(), Vec::new());
+        let context_len = self.shape.observations * self.model.context * self.model.latent_len();
+        conditions.contexts.reserve(context_len);
         for (observation, Drawn { context, goals, has_actions }) in observations.into_iter().enumerate() {
             let mut rng = draws::stream(self.seed, Purpose::Noise, position + observation as u64);
-            conditions.contexts.extend(context);
+            context.iter().for_each(|latent| conditions.contexts.extend(latent));
             conditions.without_actions.extend((!has_actions).then_some(observation));
             for goal in goals {
                 let (noisiness, noise) = (self.objective.draw(&mut rng), draws::normal(&mut rng, goal.latent.len()));
@@ -37,7 +39,7 @@ impl Recipe {
                 examples.push(Example::new(goal.latent, noise, noisiness, weight));
             }
         }
-        conditions.contexts.resize(self.shape.observations * self.model.context * self.model.latent_len(), 0.0);
+        conditions.contexts.resize(context_len, 0.0);
         conditions.samples.resize(self.shape.samples, Default::default());
         examples.resize_with(self.shape.samples, || Example::padding(self.model.latent_len()));
         Batch::for_training(&self.model, &conditions, &examples)

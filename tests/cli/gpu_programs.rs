@@ -21,7 +21,8 @@ fn programs(architecture: Architecture) -> Vec<Program> {
     let (training, layout) = (training_graph(&model, shape, false), model.layout());
     let sampling = Graph::record(|g| model.forward(g, BatchShape { observations: 8, samples: 16 }));
     let mut programs = Vec::from(
-        [false, true].map(|accumulate| Program::new(&training, &layout, Pass::Training { accumulate }, None, true).unwrap()),
+        [false, true]
+            .map(|accumulate| Program::new(&training, &layout, Pass::Training { accumulate }, None, true).unwrap()),
     );
     programs.extend([
         Program::update(Shards::new(&layout, 5, 8), 0),

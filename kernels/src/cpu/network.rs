@@ -11,7 +11,7 @@ use rayon::prelude::*;
 use super::execute::Memory;
 use super::matrix::Matrix;
 use super::{has_bf16, optimizer};
-use crate::plan::{Processor, Pass, Plan};
+use crate::plan::{Pass, Plan, Processor};
 use crate::ranks::{Collective, Exchange, OverTcp, Ranks, Shards, Slice};
 use crate::{Precision, profile};
 

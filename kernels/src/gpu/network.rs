@@ -118,31 +118,33 @@ impl<B: Backend> GpuNetwork<B> {
             backend.upload(memory(to.space), to.start, values)?;
         }
         let one_by_one = profile::recording();
-        let mut make_calls = |backend: &mut B| program.calls.iter().try_for_each(|call| {
-            let make = || {
-                match &call.action {
-                    Action::Launch(launch) => backend.launch(launch, memory)?,
-                    Action::Multiply(product) => backend.multiply(product, memory)?,
-                    Action::Exchange(exchange, span) => {
-                        let collective = self.collective.as_mut().expect("only several ranks exchange");
-                        // SAFETY: a program awaits its exchanges, or the update's does, before the span is used again.
-                        unsafe {
-                            collective.start(
-                                *exchange,
-                                B::address(memory(span.space), span.start),
-                                span.rows * span.cols,
-                            )?
+        let mut make_calls = |backend: &mut B| {
+            program.calls.iter().try_for_each(|call| {
+                let make = || {
+                    match &call.action {
+                        Action::Launch(launch) => backend.launch(launch, memory)?,
+                        Action::Multiply(product) => backend.multiply(product, memory)?,
+                        Action::Exchange(exchange, span) => {
+                            let collective = self.collective.as_mut().expect("only several ranks exchange");
+                            // SAFETY: a program awaits its exchanges, or the update's does, before the span is used again.
+                            unsafe {
+                                collective.start(
+                                    *exchange,
+                                    B::address(memory(span.space), span.start),
+                                    span.rows * span.cols,
+                                )?
+                            }
+                        }
+                        Action::AwaitExchanges => {
+                            self.collective.as_mut().map_or(Ok(()), |collective| collective.finish())?
                         }
                     }
-                    Action::AwaitExchanges => {
-                        self.collective.as_mut().map_or(Ok(()), |collective| collective.finish())?
-                    }
-                }
-                if one_by_one { backend.wait() } else { Ok(()) }
-            };
-            profile::timed(|| call.name.clone(), make)
-                .with_context(|| EngineFailure(format!("the GPU failed in `{}`", call.name)))
-        });
+                    if one_by_one { backend.wait() } else { Ok(()) }
+                };
+                profile::timed(|| call.name.clone(), make)
+                    .with_context(|| EngineFailure(format!("the GPU failed in `{}`", call.name)))
+            })
+        };
         let key = key.filter(|_| !one_by_one);
         match key.and_then(|key| self.recordings.get(&key)).filter(|(bytes, _)| bytes == arena_bytes) {
             Some((_, Some(recording))) => backend.replay(recording)?,

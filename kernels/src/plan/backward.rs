@@ -3,7 +3,7 @@
 use nwm_graph::{Node, Op, Value};
 
 use super::forward::{Lowering, slots};
-use super::{Attended, Factor, Finish, Processor, Map, Place, Step, Target, View};
+use super::{Attended, Factor, Finish, Map, Place, Processor, Step, Target, View};
 use crate::Precision;
 
 pub fn append(lowering: &mut Lowering, accumulate: bool, processor: Processor) {

@@ -53,7 +53,8 @@ type Contents = unsafe extern "C" fn(nvrtcProgram, *mut c_char) -> nvrtcResult;
 impl Toolkit {
     /// `capability` is 90 for sm_90.
     pub fn compile(&self, kernel: &Kernel, capability: u32) -> Result<Compiled> {
-        let (nvrtc, (source, shared_bytes), mut program) = (&self.nvrtc, source(kernel, chip(capability))?, ptr::null_mut());
+        let (nvrtc, (source, shared_bytes), mut program) =
+            (&self.nvrtc, source(kernel, chip(capability))?, ptr::null_mut());
         let capability = if capability == 89 { 90 } else { capability };
         let own_instructions = if chip(capability).is_hopper() { "a" } else { "" };
         let architecture = CString::new(format!("--gpu-architecture=sm_{capability}{own_instructions}"))?;
@@ -81,9 +82,11 @@ impl Toolkit {
         };
         let text = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).trim_end_matches('\0').to_owned();
         let log = text(log.unwrap_or_default());
-        status.and_then(|()| Ok(Compiled { ptx: text(ptx?), cubin: cubin?, shared_bytes, report: log.clone() })).map_err(|error| {
-            let (name, path) = (kernel.entry_point(), self.nvrtc_path.display());
-            failure(format!("{path} cannot compile {name} for sm_{capability}: {:?}\n{log}", error.0))
-        })
+        status
+            .and_then(|()| Ok(Compiled { ptx: text(ptx?), cubin: cubin?, shared_bytes, report: log.clone() }))
+            .map_err(|error| {
+                let (name, path) = (kernel.entry_point(), self.nvrtc_path.display());
+                failure(format!("{path} cannot compile {name} for sm_{capability}: {:?}\n{log}", error.0))
+            })
     }
 }

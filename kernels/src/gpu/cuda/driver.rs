@@ -183,7 +183,10 @@ impl Stream {
             let context = named("cuDevicePrimaryCtxRetain", result::primary_ctx::retain(card.device))?;
             named("cuCtxSetCurrent", result::ctx::set_current(context)).map(|()| context)?
         };
-        let queue = || named("cuStreamCreate", stream::create(stream::StreamKind::NonBlocking)).map(|stream| Queue { context, stream });
+        let queue = || {
+            named("cuStreamCreate", stream::create(stream::StreamKind::NonBlocking))
+                .map(|stream| Queue { context, stream })
+        };
         let stage = |_| {
             // SAFETY: the memory is written before it is read.
             let memory = named("cuMemHostAlloc", unsafe { result::malloc_host(STAGE_BYTES, 0) })?.cast();
@@ -262,7 +265,8 @@ impl Stream {
         // SAFETY: NVRTC made the image, and the driver copies it.
         unsafe {
             let loaded = named(&format!("cuModuleLoadData of {name}"), module::load_data(cubin.as_ptr().cast()))?;
-            let handle = named(&format!("cuModuleGetFunction of {name}"), module::get_function(loaded, CString::new(name)?))?;
+            let handle =
+                named(&format!("cuModuleGetFunction of {name}"), module::get_function(loaded, CString::new(name)?))?;
             let limit = sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             let allowed = result::function::set_function_attribute(handle, limit, shared_bytes.try_into()?);
             named(&format!("cuFuncSetAttribute of {name}"), allowed).map(|()| Function { handle, shared_bytes })

@@ -107,7 +107,9 @@ impl Backend for Cuda {
     fn compile(&mut self, kernels: Vec<&Kernel>) -> Result<()> {
         let System { card, toolkit } = self.system;
         let new: HashSet<_> = kernels.into_iter().filter(|kernel| !self.functions.contains_key(kernel)).collect();
-        let compiled = new.into_par_iter().map(|kernel| Ok((kernel, toolkit.compile(kernel, knob("SM", card.capability as usize) as u32)?)));
+        let compiled = new
+            .into_par_iter()
+            .map(|kernel| Ok((kernel, toolkit.compile(kernel, knob("SM", card.capability as usize) as u32)?)));
         for (kernel, Compiled { cubin, shared_bytes, .. }) in compiled.collect::<Result<Vec<_>>>()? {
             self.functions.insert(kernel.clone(), self.stream.load(&cubin, &kernel.entry_point(), shared_bytes)?);
         }

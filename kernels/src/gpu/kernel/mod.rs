@@ -141,7 +141,9 @@ impl Kernel {
     pub(super) fn cubes(&self, chip: Chip) -> usize {
         let last = self.shapes[self.shapes.len() - 1];
         let threads = match self.op {
-            Op::Norm(styling) | Op::NormBackward { styling, .. } => return last.rows / styling.tokens * styling.bands(),
+            Op::Norm(styling) | Op::NormBackward { styling, .. } => {
+                return last.rows / styling.tokens * styling.bands();
+            }
             Op::Attention(course) => return course.cubes(),
             // A plane takes a row, or a sample.
             Op::Softmax { .. } | Op::SoftmaxBackward { .. } => last.rows * chip.plane,
@@ -171,18 +173,45 @@ impl Kernel {
             Op::Gather(gather) => gather::gather::expand(scope, m(), m(), m(), gather),
             Op::Sum { runs, term, add } => sums::sum::expand(scope, m(), m(), m(), m(), m(), runs, term, add),
             Op::Norm(styling) => norm::norm::expand(scope, m(), m(), m(), m(), m(), m(), m(), m(), styling),
-            Op::NormBackward { styling, add } => {
-                norm::norm_backward::expand(scope, m(), m(), m(), m(), m(), m(), m(), m(), m(), m(), m(), m(), styling, add)
-            }
+            Op::NormBackward { styling, add } => norm::norm_backward::expand(
+                scope,
+                m(),
+                m(),
+                m(),
+                m(),
+                m(),
+                m(),
+                m(),
+                m(),
+                m(),
+                m(),
+                m(),
+                m(),
+                styling,
+                add,
+            ),
             Op::Attention(course @ Course { part: Part::Forward, .. }) => {
                 attention::attend::expand(scope, m(), m(), m(), m(), m(), m(), m(), course, chip)
             }
             Op::Attention(course @ Course { part: Part::QueryGradient, .. }) => {
                 attention::query_gradient::expand(scope, m(), m(), m(), m(), m(), m(), m(), m(), m(), m(), course, chip)
             }
-            Op::Attention(course @ Course { part: Part::KeyGradient, .. }) => {
-                attention::key_gradient::expand(scope, m(), m(), m(), m(), m(), m(), m(), m(), m(), m(), m(), course, chip)
-            }
+            Op::Attention(course @ Course { part: Part::KeyGradient, .. }) => attention::key_gradient::expand(
+                scope,
+                m(),
+                m(),
+                m(),
+                m(),
+                m(),
+                m(),
+                m(),
+                m(),
+                m(),
+                m(),
+                m(),
+                course,
+                chip,
+            ),
             Op::GroupAffine { size, pixels } => {
                 group_norm::group_affine::expand(scope, m(), m(), m(), m(), m(), m(), size, pixels)
             }

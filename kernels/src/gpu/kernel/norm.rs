@@ -58,7 +58,12 @@ impl Band {
         let mut lines = Array::<f32>::new(comptime![styling.at_once * x.line]);
         #[unroll]
         for row in 0..styling.at_once {
-            put(&mut lines, row, &x.read(run * styling.tokens + usize::min(token + row, self.end - 1), self.col), x.line);
+            put(
+                &mut lines,
+                row,
+                &x.read(run * styling.tokens + usize::min(token + row, self.end - 1), self.col),
+                x.line,
+            );
         }
         lines
     }
@@ -208,9 +213,11 @@ pub fn norm_backward(
 ) {
     let band = Band::new(x, styling);
     let (line, samples) = (comptime![x.line], comptime![scale.shape.rows]);
-    let (count, few) = (comptime![styling.at_once * line], comptime![d_out.shape.rows.div_ceil(x.shape.rows).min(knob("FEW", 4))]);
+    let (count, few) =
+        (comptime![styling.at_once * line], comptime![d_out.shape.rows.div_ceil(x.shape.rows).min(knob("FEW", 4))]);
     let gates = gate.read(band.run, band.col);
-    let mut next = next_reader(pick, select(comptime![styling.picks].runtime(), 0, band.run), band.run, samples, styling);
+    let mut next =
+        next_reader(pick, select(comptime![styling.picks].runtime(), 0, band.run), band.run, samples, styling);
     let mut adding = add.runtime();
     loop {
         let mut readers = Array::<usize>::new(few);
@@ -294,7 +301,13 @@ pub fn norm_backward(
 
 /// The first sample from `first` on that reads `run`, or else `samples`. Without picks, `first` itself.
 #[cube]
-fn next_reader(pick: &Matrix, first: usize, run: usize, #[comptime] samples: usize, #[comptime] styling: Styling) -> usize {
+fn next_reader(
+    pick: &Matrix,
+    first: usize,
+    run: usize,
+    #[comptime] samples: usize,
+    #[comptime] styling: Styling,
+) -> usize {
     let mut sample = first;
     if comptime![styling.picks] {
         while sample < samples && source(pick, usize::min(sample, comptime![samples - 1]), styling) != run {

@@ -154,7 +154,9 @@ fn by_warp(Blocks { depth, columns: (count, apart), mixes, .. }: Blocks) -> Vec<
         for column in 0..count {
             let row = format!("{} + threadIdx.x % 8 + threadIdx.x / 8 % 2 * {second}", first + column * apart);
             let [loaded, right] = ["=r", "r"].map(|constraint| registers(constraint, "$4", 0..2));
-            lines.push(format!("ldmatrix.sync.aligned.m8n8.x2{turn}.shared.b16 {{{loaded}}}, [<r {SHARED} + 16 * ({row})>];"));
+            lines.push(format!(
+                "ldmatrix.sync.aligned.m8n8.x2{turn}.shared.b16 {{{loaded}}}, [<r {SHARED} + 16 * ({row})>];"
+            ));
             let [after, before] = ["=f", "f"].map(|constraint| registers(constraint, "$2", 4 * column..4 * column + 4));
             let before = if mixes || first > 0 { before } else { ["<f 0.0f>"; 4].join(", ") };
             let operands = format!("{{{after}}}, {{{left}}}, {{{right}}}, {{{before}}}");
@@ -166,14 +168,27 @@ fn by_warp(Blocks { depth, columns: (count, apart), mixes, .. }: Blocks) -> Vec<
 
 fn by_warpgroup(Blocks { depth, columns: (count, apart), mixes, ss }: Blocks) -> Vec<String> {
     // Registers named in a comment are settled before the instruction.
-    let settled = [registers("+f", "$2", 0..if mixes { 4 * count } else { 0 }), registers("r", "$3", 0..if ss > 0 { 0 } else { 2 * depth.0.next_multiple_of(2) })];
+    let settled = [
+        registers("+f", "$2", 0..if mixes { 4 * count } else { 0 }),
+        registers("r", "$3", 0..if ss > 0 { 0 } else { 2 * depth.0.next_multiple_of(2) }),
+    ];
     let mut lines = vec![format!("wgmma.fence.sync.aligned; /* {} */", settled.join(" "))];
     for (left, first, second) in steps(depth) {
         let add = mixes || first > 0;
         let sums = registers(if add { "+f" } else { "=f" }, "$2", 0..4 * count);
         let descriptor = format!("{}ull + (({SHARED}) / 16 + {}u)", apart << 32, second << 16 | first);
-        let operands = format!("{{{sums}}}, {{{left}}}, <l {descriptor}>, {}, 1, 1, {}", u8::from(add), u8::from(mixes));
-        let operands = if ss == 0 { operands } else { format!("{{{sums}}}, <l {}ull + (((uint32)__cvta_generic_to_shared($0) + 16 * $5) / 16 + {}u)>, <l {descriptor}>, {}, 1, 1, 0, 0", 8u64 << 32, ss << 16 | first / depth.1 * ss, u8::from(add)) };
+        let operands =
+            format!("{{{sums}}}, {{{left}}}, <l {descriptor}>, {}, 1, 1, {}", u8::from(add), u8::from(mixes));
+        let operands = if ss == 0 {
+            operands
+        } else {
+            format!(
+                "{{{sums}}}, <l {}ull + (((uint32)__cvta_generic_to_shared($0) + 16 * $5) / 16 + {}u)>, <l {descriptor}>, {}, 1, 1, 0, 0",
+                8u64 << 32,
+                ss << 16 | first / depth.1 * ss,
+                u8::from(add)
+            )
+        };
         lines.push(format!("wgmma.mma_async.sync.aligned.m64n{}k16.f32.bf16.bf16 {operands};", 8 * count));
     }
     lines.push("wgmma.commit_group.sync.aligned;".into());
@@ -182,7 +197,12 @@ fn by_warpgroup(Blocks { depth, columns: (count, apart), mixes, ss }: Blocks) ->
 
 /// Waits for the product that makes the `count` floats of `sums`, after which `pending` more were started.
 #[cube]
-pub fn await_product(sums: &mut Array<f32>, #[comptime] count: usize, #[comptime] pending: usize, #[comptime] chip: Chip) {
+pub fn await_product(
+    sums: &mut Array<f32>,
+    #[comptime] count: usize,
+    #[comptime] pending: usize,
+    #[comptime] chip: Chip,
+) {
     intrinsic!(|scope| {
         if chip.is_hopper() {
             let settled = registers("+f", "$0", 0..count);

@@ -53,7 +53,9 @@ pub enum Term {
     /// `x` times the slope at `a`, which also goes to `passed`.
     Sloped(Activation),
     /// `x · a`, while `x` times the group's row of `gate` goes to `passed`, or is added to it.
-    Gated { add: bool },
+    Gated {
+        add: bool,
+    },
 }
 
 impl Term {
@@ -80,11 +82,16 @@ pub fn sum(
 ) {
     let (line, sharers) = (comptime![out.line], comptime![runs.sharers()]);
     let across = comptime![SUM_THREADS / sharers];
-    let at_once = comptime![runs.chunk_rows().div_ceil(sharers).min(if term.passes() { knob("PASSING", AT_ONCE / 2) } else { AT_ONCE })];
+    let at_once = comptime![runs.chunk_rows().div_ceil(sharers).min(if term.passes() {
+        knob("PASSING", AT_ONCE / 2)
+    } else {
+        AT_ONCE
+    })];
     let (at, sharer) = (out.spot_of(CUBE_POS * across + UNIT_POS as usize % across), UNIT_POS as usize / across);
     let mut totals = out.zeros();
     if at.row < comptime![out.shape.rows] {
-        let (group, start) = (at.row / comptime![runs.chunks()], at.row % comptime![runs.chunks()] * comptime![runs.chunk_rows()]);
+        let (group, start) =
+            (at.row / comptime![runs.chunks()], at.row % comptime![runs.chunks()] * comptime![runs.chunk_rows()]);
         let end = usize::min(start + comptime![runs.chunk_rows()], comptime![runs.count].runtime());
         for first in range_stepped(start + sharer, end, comptime![sharers * at_once].runtime()) {
             let mut xs = Array::<f32>::new(comptime![at_once * line]);

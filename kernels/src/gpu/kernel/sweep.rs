@@ -161,7 +161,8 @@ pub struct Sweep {
 #[cube]
 impl Sweep {
     pub fn new(#[comptime] course: Course, #[comptime] chip: Chip) -> Sweep {
-        let vectors = comptime![course.stages() * course.stage_vectors() + course.own_matrices() * course.own_vectors()];
+        let vectors =
+            comptime![course.stages() * course.stage_vectors() + course.own_matrices() * course.own_vectors()];
         let head = CUBE_POS / comptime![course.cubes_per_head()];
         Sweep {
             shared: SharedMemory::<u32>::new_aligned(comptime![4 * vectors], 128usize),
@@ -169,7 +170,11 @@ impl Sweep {
             sample: head / comptime![course.heads],
             col: head % comptime![course.heads] * comptime![course.size],
             first: CUBE_POS % comptime![course.cubes_per_head()] * comptime![course.own_rows()],
-            group: if comptime![course.tuned("SS", [0; 3]) > 0 && course.threads() > 128] { plane_shuffle(UNIT_POS / 128, 0) as usize } else { 0usize.runtime() },
+            group: if comptime![course.tuned("SS", [0; 3]) > 0 && course.threads() > 128] {
+                plane_shuffle(UNIT_POS / 128, 0) as usize
+            } else {
+                0usize.runtime()
+            },
             course,
             chip,
         }
@@ -190,7 +195,16 @@ impl Sweep {
     }
 
     /// The `rows` from token `first` on, which are all `within` the side's tokens or may not be.
-    fn fetch(&self, to: usize, x: &Matrix, extra: &Matrix, first: usize, #[comptime] rows: usize, #[comptime] side: Side, #[comptime] within: bool) {
+    fn fetch(
+        &self,
+        to: usize,
+        x: &Matrix,
+        extra: &Matrix,
+        first: usize,
+        #[comptime] rows: usize,
+        #[comptime] side: Side,
+        #[comptime] within: bool,
+    ) {
         let lines = comptime![self.course.lines()];
         let at_once = comptime![self.course.threads() / lines];
         let (upper, line) = (UNIT_POS as usize / lines, UNIT_POS as usize % lines);
@@ -283,8 +297,21 @@ impl Sweep {
     pub fn score(&self, own: &Array<u32>, tile: usize, #[comptime] slot: usize, #[comptime] rows: usize) -> Array<f32> {
         let depth = comptime![(self.course.lines(), Course::pitch(self.course.tile()))];
         let mut scores = Array::<f32>::new(comptime![rows / 2]);
-        let blocks = comptime![Blocks { depth, columns: (rows / 8, 8), mixes: false, ss: if self.course.tuned("SS", [0; 3]) > slot { Course::pitch(self.course.own_rows()) } else { 0 } }];
-        start_product(&mut scores, own, &self.shared, self.tile_start(tile, slot), self.own_start(slot) + self.group * 64, blocks, self.chip);
+        let blocks = comptime![Blocks {
+            depth,
+            columns: (rows / 8, 8),
+            mixes: false,
+            ss: if self.course.tuned("SS", [0; 3]) > slot { Course::pitch(self.course.own_rows()) } else { 0 }
+        }];
+        start_product(
+            &mut scores,
+            own,
+            &self.shared,
+            self.tile_start(tile, slot),
+            self.own_start(slot) + self.group * 64,
+            blocks,
+            self.chip,
+        );
         scores
     }
 
@@ -302,7 +329,14 @@ impl Sweep {
 
     /// Writes the own rows, times a factor for the upper and one for the lower. They pass through the warp's part of
     /// `slot`, so as to leave in whole lines. The extra row goes to this sample's row of `extra`, which is float32.
-    pub fn store(&mut self, slot: usize, sums: &Array<f32>, factors: &Array<f32>, out: &mut Matrix, extra: &mut Matrix) {
+    pub fn store(
+        &mut self,
+        slot: usize,
+        sums: &Array<f32>,
+        factors: &Array<f32>,
+        out: &mut Matrix,
+        extra: &mut Matrix,
+    ) {
         let (lines, side) = (comptime![self.course.lines()], comptime![self.course.own()]);
         #[unroll]
         for word in 0..comptime![2 * lines] {

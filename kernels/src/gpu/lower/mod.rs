@@ -13,7 +13,7 @@ use super::gemm::Product;
 use super::kernel::{Formula, Gather, Op, Runs, Term, WIDE_LINE};
 use super::program::{Action, BINDING_ALIGNMENT, Call, Launch, Operand, Program, Space};
 use crate::Precision;
-use crate::plan::{Factor, Finish, Processor, Map, Pass, Place, Plan, Step, Target, View};
+use crate::plan::{Factor, Finish, Map, Pass, Place, Plan, Processor, Step, Target, View};
 use crate::ranks::{Exchange, Shards};
 use update::flat;
 pub use update::{MAX_REPORTS, REPORTS, TALLY_BYTES, controls, read_report};
@@ -31,7 +31,13 @@ struct Lowering {
 
 impl Program {
     /// With `sending`, each bucket of gradients starts on its way to the other ranks as soon as it is complete.
-    pub fn new(graph: &Graph, layout: &Layout, pass: Pass, sending: Option<Shards>, tensor_cores: bool) -> Result<Program> {
+    pub fn new(
+        graph: &Graph,
+        layout: &Layout,
+        pass: Pass,
+        sending: Option<Shards>,
+        tensor_cores: bool,
+    ) -> Result<Program> {
         let plan = Plan::new(graph, layout, Precision::Bf16, pass, Processor::Gpu);
         let find = |view| operand(&plan, view);
         let mut lowering = Lowering { tensor_cores, ..Lowering::above(plan.arena_bytes) };

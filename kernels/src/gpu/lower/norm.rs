@@ -51,7 +51,11 @@ impl Lowering {
         [d_x, d_shift, d_scale]: [Target<Operand>; 3],
         after: &[Step<Operand>],
     ) -> Result<()> {
-        let tuning = if op.pick.is_some() { [knob("PCUBES", 512), knob("PROWS", 1)] } else { [knob("BCUBES", 512), knob("BROWS", 2)] };
+        let tuning = if op.pick.is_some() {
+            [knob("PCUBES", 512), knob("PROWS", 1)]
+        } else {
+            [knob("BCUBES", 512), knob("BROWS", 2)]
+        };
         let (styling, cols) = (styling(&op, !after.is_empty(), op.x.rows, tuning), op.x.cols);
         let parts = self.temporary([op.scale.rows * styling.bands(), 4 * cols], Precision::F32);
         let [shifts, scales, gates, biases] = [0, 1, 2, 3].map(|which| parts.columns(which * cols, cols));
@@ -59,7 +63,8 @@ impl Lowering {
             [Step::GateBackward { gate, branch, d_branch, .. }, ..] => [gate, branch, d_branch.to],
             _ => [op.x; 3],
         };
-        let operands = [op.x, picks(&op), op.scale, d_out, gate, branch, shifts, scales, gates, biases, d_branch, d_x.to];
+        let operands =
+            [op.x, picks(&op), op.scale, d_out, gate, branch, shifts, scales, gates, biases, d_branch, d_x.to];
         self.launch_norm(Op::NormBackward { styling, add: d_x.add }, &operands)?;
 
         if d_scale == (Target { to: d_shift.to.columns(cols, cols), ..d_shift }) {
