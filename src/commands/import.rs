@@ -40,13 +40,11 @@ pub fn import(args: ImportArgs) -> Result<()> {
             serde_saphyr::to_string(&config(&out, imported, fps)?)?.as_bytes(),
         )
     };
-    let imported = match (
-        import::import(&args.inputs, &out, &settings, &|| signal.load(Relaxed) > 0, write_config),
-        signal.load(Relaxed),
-    ) {
-        (Err(_), signal @ 1..) => bail!(Signalled(signal as u8)),
-        (imported, _) => imported?,
+    let carry_on = || match signal.load(Relaxed) {
+        0 => Ok(()),
+        signal => bail!(Signalled(signal as u8)),
     };
+    let imported = import::import(&args.inputs, &out, &settings, &carry_on, write_config)?;
 
     let Imported { recordings, spacing, horizon } = &imported;
     let mut lines = Vec::from_iter(recordings.iter().map(ToString::to_string));

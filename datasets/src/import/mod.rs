@@ -80,20 +80,20 @@ pub struct Imported {
     pub horizon: usize,
 }
 
-/// Writes the new folder `out`, whole or not at all. `finish` may add to it. Fails soon after `cancelled` holds.
+/// Writes the new folder `out`, whole or not at all. `finish` may add to it. Fails soon after `carry_on` does.
 pub fn import(
     inputs: &[PathBuf],
     out: &Path,
     settings: &Settings,
-    cancelled: &(dyn Fn() -> bool + Sync),
+    carry_on: &(dyn Fn() -> Result<()> + Sync),
     finish: impl FnOnce(&Path, &Imported) -> Result<()>,
 ) -> Result<Imported> {
     let recordings = recording::find_all(inputs, settings)?;
-    let (staging, mut outcomes) = (Staging::new(out, settings, cancelled)?, Vec::new());
+    let (staging, mut outcomes) = (Staging::new(out, settings, carry_on)?, Vec::new());
     let named = |recording: &Recording| format!("cannot import {}", recording.path.display());
     // All are read and cut before any frame is converted, so that a bad one is found early.
     let cut = |recording: &Recording| {
-        ensure!(!cancelled(), "the import was stopped");
+        carry_on()?;
         let timeline = recording.timeline(settings, staging.folder())?;
         Clips::cut(&timeline, settings).map(|clips| (timeline, clips))
     };

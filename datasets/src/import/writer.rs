@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use image::codecs::jpeg::JpegEncoder;
 use rayon::prelude::*;
 
@@ -26,13 +26,13 @@ pub struct Staging<'a> {
     out: PathBuf,
     _lock: File,
     settings: &'a Settings,
-    cancelled: &'a (dyn Fn() -> bool + Sync),
+    carry_on: &'a (dyn Fn() -> Result<()> + Sync),
     names: RefCell<HashSet<String>>,
 }
 
 impl<'a> Staging<'a> {
     /// Clears away what a killed import into `out` has left.
-    pub fn new(out: &Path, settings: &'a Settings, cancelled: &'a (dyn Fn() -> bool + Sync)) -> Result<Self> {
+    pub fn new(out: &Path, settings: &'a Settings, carry_on: &'a (dyn Fn() -> Result<()> + Sync)) -> Result<Self> {
         atomic::ensure_vacant(out)?;
         let folder =
             out.with_file_name(format!("{}{}", atomic::PARTIAL, out.file_name().unwrap_or_default().display()));
@@ -45,7 +45,7 @@ impl<'a> Staging<'a> {
             let path = entry?.path();
             if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }?;
         }
-        Ok(Self { folder, out: out.into(), _lock: lock, settings, cancelled, names: RefCell::default() })
+        Ok(Self { folder, out: out.into(), _lock: lock, settings, carry_on, names: RefCell::default() })
     }
 
     pub fn folder(&self) -> &Path {
@@ -60,10 +60,10 @@ impl<'a> Staging<'a> {
         wanted: &BTreeSet<usize>,
     ) -> Result<BTreeMap<usize, String>> {
         let (loose, bar) = (self.folder.join(LOOSE), progress::bar("Importing frames", wanted.len()));
-        let (max_side, cancelled) = (self.settings.max_side, self.cancelled);
+        let (max_side, carry_on) = (self.settings.max_side, self.carry_on);
         fs::create_dir(&loose)?;
         let store = |frame: usize, decoded: Result<Decoded>| {
-            ensure!(!cancelled(), "the import was stopped");
+            carry_on()?;
             bar.inc(1);
             match decoded {
                 Ok(decoded) => Ok(fs::write(frame_path(&loose, frame), to_jpeg(decoded, max_side)?).map(|()| None)?),
@@ -106,7 +106,7 @@ impl<'a> Staging<'a> {
     }
 
     pub fn publish(self) -> Result<()> {
-        ensure!(!(self.cancelled)(), "the import was stopped");
+        (self.carry_on)()?;
         fs::rename(&self.folder, &self.out).with_context(|| format!("cannot make {}", self.out.display()))
     }
 }
