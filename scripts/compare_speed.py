@@ -113,12 +113,9 @@ class Race:
     def avx2(self) -> Iterator[Row]:
         library, flags = self.folder / "without_avx512.so", self.flags(self.model, self.args.batch_size)
         subprocess.run(["cc", "-shared", "-fPIC", "-o", library, ROOT / "scripts/without_avx512.c"], check=True)
-        ours = self.ours("train", *flags, environment={"LD_PRELOAD": str(library)})
-        # Half the width, and half the numbers in it.
-        gflop = 4 * 3 * self.forward_gflop(self.model)
-        yield Row(
-            f"Training samples, {self.model}, AVX2 only", ours, self.peer("train", *flags, "--fp32", avx2=True), gflop
-        )
+        hiding = {"LD_PRELOAD": str(library)} if "avx512f" in Path("/proc/cpuinfo").read_text() else {}
+        timings = self.ours("train", *flags, environment=hiding), self.peer("train", *flags, "--fp32", avx2=True)
+        yield Row(f"Training samples, {self.model}, AVX2 only", *timings, 3 * self.forward_gflop(self.model))
 
     def commands(self) -> Iterator[Row]:
         """By the wall clock, from start to exit. PyTorch would take hours over the suites, so its parts are added up."""
@@ -153,8 +150,8 @@ class Race:
         peer, work = peer_rate(moves * 250, encode=moves * CONTEXT, decode=moves), gflop(3 * 64 * 5, encode=CONTEXT + 1)
         yield Row("`nwm plan`, against upstream's search", Timing(1 / seconds), peer, work)
 
-    def peak(self) -> float:
-        program, flags = self.folder / "peak", ["-O2", "-fopenmp", "-mavx512f", "-mavx512bf16"]
+    def peak(self, avx2: bool) -> float:
+        program, flags = self.folder / "peak", ["-O2", "-fopenmp", "-mavx2" if avx2 else "-march=native"]
         subprocess.run(["cc", *flags, "-o", program, ROOT / "scripts/peak.c"], check=True)
         return float(subprocess.check_output(program))
 
@@ -189,7 +186,7 @@ def main() -> None:
         race = Race(args, Path(folder))
         for group in args.rows:
             for row in getattr(race, group)():
-                print(row.text(args.limit or race.peak()), flush=True)
+                print(row.text(args.limit or race.peak(avx2=group == "avx2")), flush=True)
 
 
 if __name__ == "__main__":

@@ -14,8 +14,9 @@ use nwm_models::vae::{Vae, VaeConfig};
 
 use crate::parity::{Errors, gradient_error};
 
+/// It has more tokens than fused attention takes in one tile.
 const MODEL: Cdit =
-    Cdit { architecture: Architecture { depth: 1, width: 48, heads: 2, patch: 2 }, context: 2, side: 10, channels: 4 };
+    Cdit { architecture: Architecture { depth: 1, width: 48, heads: 2, patch: 2 }, context: 2, side: 18, channels: 4 };
 
 struct Outcome {
     mse: Vec<f32>,

@@ -217,7 +217,7 @@ nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char* con
     if (access(library.c_str(), F_OK) == 0) return NVRTC_SUCCESS;
     // A misaligned access faults, as it does on a GPU.
     auto partial = library + "." + std::to_string(getpid()) + "." + std::to_string(builds++);
-    auto command = "g++ -x c++ - -O1 -w -shared -fPIC -fno-strict-aliasing -fno-gnu-unique -fsanitize=alignment "
+    auto command = "g++ -x c++ - -O1 -w -pipe -shared -nostdlib -fPIC -fno-strict-aliasing -fno-gnu-unique -fsanitize=alignment "
                    "-fsanitize-undefined-trap-on-error -o '" + partial + "' -I \"$SIM_CACHE\" -L \"$SIM_CACHE/..\" -l:libcuda.so.1";
     FILE* compiler = popen(command.c_str(), "w");
     fputs(program->source.c_str(), compiler);

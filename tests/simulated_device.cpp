@@ -2,15 +2,14 @@
 //
 // A warp runs as far as it can before the next one starts, shared memory starts as NaN, and a copy into it lands only
 // when it is waited for. So a missing barrier or wait spoils the result.
-#include "simulated_device.h"
-
 #include <ucontext.h>
 
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
-#include <deque>
 #include <vector>
+
+#include "simulated_device.h"
 
 #define EXPECT(condition) \
     if (!(condition)) fprintf(stderr, "simulated device: %s: expected %s\n", __func__, #condition), abort()
@@ -22,7 +21,6 @@ struct Thread {
     void* resume[5];
     Waiting waiting;
     std::vector<Copy> copies;
-    std::deque<std::vector<Copy>> groups;
     char stack[1 << 17];
 };
 
@@ -151,7 +149,7 @@ void execute(const char* text, void* const* own) {
     if (is("cvt.rn.bf16x2.f32")) {
         operand<unsigned>(own, 0) = narrow(operand<float>(own, 1)) << 16 | narrow(operand<float>(own, 2));
     } else if (is("ex2.")) {
-        operand<float>(own, 0) = exp2f(operand<float>(own, 1));
+        operand<float>(own, 0) = __builtin_exp2f(operand<float>(own, 1));
     } else if (is("ld.global.f32")) {
         operand<float>(own, 0) = *operand<float*>(own, 1);
     } else if (is("st.global.f32")) {
@@ -159,11 +157,9 @@ void execute(const char* text, void* const* own) {
     } else if (is("cp.async.cg")) {
         EXPECT(operand<size_t>(own, 1) % 16 == 0);
         thread->copies.push_back({memset(vector_at(operand<unsigned>(own, 0)), 0xff, 16), operand<void*>(own, 1)});
-    } else if (is("cp.async.commit_group")) {
-        thread->groups.emplace_back().swap(thread->copies);
-    } else if (is("cp.async.wait_group")) {
-        for (; thread->groups.size() > atoi(strchr(text, ' ')); thread->groups.pop_front())
-            for (Copy copy : thread->groups.front()) memcpy(copy.to, copy.from, 16);
+    } else if (is("cp.async.wait_all")) {
+        for (Copy copy : thread->copies) memcpy(copy.to, copy.from, 16);
+        thread->copies.clear();
     } else if (is("ldmatrix.sync.aligned.m8n8.x2")) {
         load_matrices(strstr(text, ".trans"), own);
     } else if (is("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32")) {

@@ -1,11 +1,11 @@
 // What CUDA source needs in order to be compiled by g++ and run by simulated_device.cpp.
-#include <math.h>
+// It includes nothing, since <math.h> takes longer to compile than most kernels.
 #define __global__
 #define __device__
 #define __shared__
 #define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
-#define __expf expf
+#define __expf __builtin_expf
 
 struct uint3 { unsigned x, y, z; };
 static const unsigned warpSize = 32;
@@ -25,7 +25,14 @@ void execute(const char* instruction, void* const* operands);
 static uint3 make_uint3(unsigned x, unsigned y, unsigned z) { return {x, y, z}; }
 template <class A, class B> static A min(A a, B b) { return b < a || a != a ? b : a; }
 template <class A, class B> static A max(A a, B b) { return b > a || a != a ? b : a; }
-static float rsqrt(float x) { return 1 / sqrtf(x); }
+static float abs(float x) { return __builtin_fabsf(x); }
+static float exp(float x) { return __builtin_expf(x); }
+static float log(float x) { return __builtin_logf(x); }
+static float tanh(float x) { return __builtin_tanhf(x); }
+static float erf(float x) { return __builtin_erff(x); }
+static float sqrt(float x) { return __builtin_sqrtf(x); }
+static float rsqrt(float x) { return 1 / sqrt(x); }
+static float fma(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 static float __fdividef(float a, float b) { return a / b; }
 static unsigned long __cvta_generic_to_shared(const void* at) { return (unsigned char*)at - dynamic_shared_mem; }
 

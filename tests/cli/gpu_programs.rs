@@ -125,6 +125,8 @@ fn cublas_is_asked_for_the_products_that_were_meant() {
 fn the_kernels_compile_with_nvrtc_from_wheels_and_take_what_launches_pass() {
     // L has the unaligned widths, and the forward-only checks have the VAE's kernels.
     let mut programs = Vec::from_iter(PRESETS[2..].iter().flat_map(|&(_, architecture)| programs(architecture)));
+    // Heads of 12 are too small for fused attention.
+    programs.extend(self::programs(Architecture { depth: 1, width: 24, heads: 2, patch: 2 }));
     for check in checks::all().iter().filter(|check| !check.trains || check.name == "Gelu") {
         let (graph, _) = check.record(false);
         programs.push(Program::new(&graph, &Layout::of(&graph), Pass::Forward, None, true).unwrap());
@@ -135,12 +137,19 @@ fn the_kernels_compile_with_nvrtc_from_wheels_and_take_what_launches_pass() {
         }
         _ => None,
     });
-    let launches: HashSet<_> = launches.collect();
-    assert_eq!(HashSet::<_>::from_iter(launches.iter().map(|(kernel, _)| kernel.entry_point())).len(), 12);
+    let mut seen = HashSet::new();
+    let launches = Vec::from_iter(launches.filter(|&launch| seen.insert(launch)));
+    assert_eq!(HashSet::<_>::from_iter(launches.iter().map(|(kernel, _)| kernel.entry_point())).len(), 13);
     for major in [12, 13] {
         let toolkit = Toolkit::in_wheels(&cuda_wheels(major), major).unwrap();
         for capability in [80, 90] {
-            launches.par_iter().for_each(|&(kernel, arguments)| {
+            // Only attention has a source for each generation. Any other kernel meets each compiler and each GPU once.
+            let turn = usize::from((major == 12) == (capability == 80));
+            let chosen = launches
+                .par_iter()
+                .enumerate()
+                .filter(|(at, (kernel, _))| at % 2 == turn || format!("{kernel:?}").contains("Attention"));
+            chosen.for_each(|(_, &(kernel, arguments))| {
                 let compiled = toolkit.compile(kernel, capability).unwrap();
                 let (_, entry) = compiled.ptx.split_once(&format!(".entry {}(", kernel.entry_point())).unwrap();
                 let (parameters, body) = entry.split_once(')').unwrap();
@@ -148,6 +157,7 @@ fn the_kernels_compile_with_nvrtc_from_wheels_and_take_what_launches_pass() {
                 assert_eq!(parameters.split(',').count(), arguments, "{kernel:?}");
                 assert!(!body.contains(&format!("_param_{}]", arguments - 1)), "{kernel:?} reads the null argument");
                 assert!(!body.contains(".local") && !body.contains(".f64"), "{kernel:?} spills, or uses doubles");
+                assert!(!compiled.report.contains("Performance Loss"), "{kernel:?}: {}", compiled.report);
                 assert!(compiled.cubin.starts_with(b"\x7fELF"));
             });
         }

@@ -1,20 +1,27 @@
 //! Products and rounding in AVX-512 BF16.
 //!
-//! `dpbf16` multiplies pairs of bf16 that are neighbours along the summed axis, so a word here is such a pair.
+//! `dpbf16` multiplies pairs of bf16 that are neighbours along the summed axis, so the unit here is the 32-bit pair.
+//! The right factor is packed into panels `[pairs][64 columns]`; each pair of the left one is broadcast.
 
 use std::arch::x86_64::*;
+use std::iter::repeat;
 use std::mem::transmute;
 
 use half::bf16;
 
 use super::matrix::{Matrix, Scratch};
-use super::packed::{self, Pack, Source, TILE_ROWS, Tile, Tiling};
 use super::product::{Strip, Term};
+use super::tasks::even_runs;
 use super::vector::LANES;
 use crate::Precision;
 use crate::plan::Factor;
 
+const TILE_ROWS: usize = 6;
 const TILE_COLS: usize = 4 * LANES;
+/// The panel width of a packed left factor: whole vectors, and whole tiles.
+const LEFT_PANEL: usize = 48;
+/// Elements of the right factor that are packed at once, to stay in the second-level cache.
+const PACKED_ELEMENTS: usize = 192 << 10;
 
 pub fn available() -> bool {
     static FOUND: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| {
@@ -60,17 +67,71 @@ fn low_bits(count: usize) -> u32 {
 pub fn add_up(terms: &[Term], finish: &mut dyn FnMut(Strip)) {
     assert!(available() && terms.as_flattened().iter().all(|factor| factor.stored.precision == Precision::Bf16));
     // SAFETY: just checked.
-    unsafe { packed::add_up::<Pairs>(terms, finish) }
+    unsafe { add_up_packed(terms, finish) }
 }
 
-struct Pairs;
+#[target_feature(enable = "avx512f,avx512bw,avx512bf16")]
+fn add_up_packed(terms: &[Term], finish: &mut dyn FnMut(Strip)) {
+    let [[rows, depth], [cols, _]] = terms[0].map(Factor::shape);
+    let stride = cols.next_multiple_of(LANES);
+    let budget = if terms[0][0].transposed { PACKED_ELEMENTS / 2 } else { PACKED_ELEMENTS };
+    // The runs depend on the shape alone and continue one sum, so how a product is cut never changes its result.
+    let runs = even_runs(depth, depth.div_ceil((budget / stride).max(128)), 32);
+    let [mut sums, mut packed_left, mut packed_right] = <[Scratch; 3]>::default();
+    let last = terms.len() * runs.len() - 1;
+    let kept_rows = if last > 0 { rows.next_multiple_of(TILE_ROWS) } else { TILE_ROWS };
+    let sums = sums.floats(kept_rows * stride);
 
-impl Tiling for Pairs {
-    const PER_WORD: usize = 2;
-    const TILE_COLS: usize = TILE_COLS;
-    const PACKED_ELEMENTS: usize = 192 << 10;
-    const TILES: &[Tile] = &[tile::<1>, tile::<2>, tile::<3>, tile::<4>];
-    const PACK: Pack = pack;
+    for (number, ([left, right], run)) in terms.iter().flat_map(|term| repeat(term).zip(&runs)).enumerate() {
+        let (left, pairs) = (left.part(0..rows, run.clone()), run.len().div_ceil(2));
+        let panels = pack(right.part(0..cols, run.clone()), TILE_COLS, &mut packed_right);
+        let left_panels = left.transposed.then(|| pack(left, LEFT_PANEL, &mut packed_left));
+        for first in (0..rows).step_by(TILE_ROWS) {
+            let count = TILE_ROWS.min(rows - first);
+            let sums = &mut sums[first % kept_rows * stride..][..TILE_ROWS * stride];
+            // A short strip repeats its last row.
+            let row = |i: usize| first + i.min(count - 1);
+            let source = match left_panels {
+                Some(panels) => {
+                    let start =
+                        |row: usize| &raw const panels[row / LEFT_PANEL * LEFT_PANEL * pairs + row % LEFT_PANEL];
+                    Source { rows: std::array::from_fn(|i| start(row(i))), step: LEFT_PANEL, pairs, odd: false }
+                }
+                None => {
+                    let rows = std::array::from_fn(|i| left.stored.address(row(i), 0).cast_const().cast());
+                    Source { rows, step: 1, pairs: run.len() / 2, odd: run.len() % 2 == 1 }
+                }
+            };
+            let lines = (2 * run.len()).div_ceil(64);
+            let share = lines.div_ceil(stride.div_ceil(TILE_COLS));
+            for (index, col) in (0..stride).step_by(TILE_COLS).enumerate() {
+                if !left.transposed {
+                    for line in index * share..lines.min((index + 1) * share) {
+                        for next in first + TILE_ROWS..first + 2 * TILE_ROWS {
+                            _mm_prefetch::<_MM_HINT_T0>(left.stored.address(next, 32 * line).cast());
+                        }
+                    }
+                }
+                let (panel, sums) = (&panels[col * pairs..][..TILE_COLS * pairs], &mut sums[col..]);
+                let tile = [tile::<1>, tile::<2>, tile::<3>, tile::<4>][(stride - col).min(TILE_COLS) / LANES - 1];
+                // SAFETY: `source` names rows of `left`, or of its panels, that hold the whole run.
+                unsafe { tile(&source, panel, sums, stride, number > 0) };
+            }
+            if number == last {
+                finish(Strip { first, sums: &mut sums[..count * stride], stride });
+            }
+        }
+    }
+}
+
+/// The rows of the left factor that one tile reads.
+struct Source {
+    rows: [*const u32; TILE_ROWS],
+    /// From one pair to the next.
+    step: usize,
+    pairs: usize,
+    /// Whether a lone element follows the pairs.
+    odd: bool,
 }
 
 /// Six rows by `V` vectors of sums, held in registers.
@@ -106,11 +167,11 @@ unsafe fn tile<const V: usize>(source: &Source, panel: &[u32], sums: &mut [f32],
                 }
             };
         }
-        for pair in 0..source.words {
+        for pair in 0..source.pairs {
             add_pair!(pair, i32);
         }
         if source.odd {
-            add_pair!(source.words, u16);
+            add_pair!(source.pairs, u16);
         }
         for (row, totals) in totals.iter().enumerate() {
             for (v, &total) in totals.iter().enumerate() {

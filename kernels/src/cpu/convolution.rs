@@ -97,7 +97,7 @@ pub fn convolution(x: Matrix, weight: Matrix, bias: Matrix, window: Window, fini
     let across = side.min(out_side);
     let (pitch, spread, depth) = (across + 1, out_side / across, sweeps[0].taps * x.cols);
     // Images are cut alike, so that a result does not depend on its batch.
-    let blocks = blocks([across * pitch - 1, weight.rows], plain_block(depth, x.precision), x.precision);
+    let blocks = blocks([across * pitch - 1, weight.rows], plain_block(depth), x.precision);
     let tasks = blocks.len() * sweeps.len();
     for_each(x.rows / (side * side) * tasks, |task| {
         let (image, sweep) = (task / tasks, &sweeps[task % sweeps.len()]);

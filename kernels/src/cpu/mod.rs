@@ -1,8 +1,6 @@
 //! The fused engine on the CPU.
 
 mod attention;
-#[cfg(target_arch = "x86_64")]
-mod avx2;
 #[cfg_attr(not(target_arch = "x86_64"), path = "no_bf16.rs")]
 mod bf16;
 mod convolution;
@@ -13,8 +11,6 @@ mod matrix;
 mod network;
 mod norm;
 mod optimizer;
-#[cfg(target_arch = "x86_64")]
-mod packed;
 mod product;
 mod tasks;
 mod vector;

@@ -43,8 +43,6 @@ fn add_up(terms: &[Term], mut finish: impl FnMut(usize, &mut [f32])) {
         )
     };
     match precision {
-        #[cfg(target_arch = "x86_64")]
-        Precision::F32 if super::avx2::is_widest() => super::avx2::add_up(terms, finish),
         Precision::F32 => add_up_f32(terms, finish),
         Precision::Bf16 => super::bf16::add_up(terms, finish),
     }
@@ -75,9 +73,8 @@ fn add_up_f32(terms: &[Term], finish: &mut dyn FnMut(Strip)) {
 }
 
 /// The largest block of a result whose left factor is not transposed.
-pub fn plain_block(depth: usize, precision: Precision) -> [usize; 2] {
-    let packed = if precision == Precision::Bf16 { 192 << 10 } else { 64 << 10 };
-    [800, (packed / depth).clamp(128, 512) / 64 * 64]
+pub fn plain_block(depth: usize) -> [usize; 2] {
+    [800, (196_608 / depth).clamp(128, 512) / 64 * 64]
 }
 
 /// Cuts a result into blocks of at most `limit`, and further until every thread has an equal share.
@@ -122,7 +119,7 @@ pub fn finish_block(
 
 pub fn product(left: Factor<Matrix>, right: Factor<Matrix>, bias: Option<Matrix>, finisher: &Finisher) {
     let ([rows, depth], [cols, _]) = (left.shape(), right.shape());
-    let limit = if left.transposed { [384, 384] } else { plain_block(depth, left.stored.precision) };
+    let limit = if left.transposed { [384, 384] } else { plain_block(depth) };
     let blocks = blocks([rows, cols], limit, left.stored.precision);
     for_each(blocks.len(), |at| {
         let [rows, cols] = &blocks[at];

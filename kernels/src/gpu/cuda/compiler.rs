@@ -20,7 +20,7 @@ pub struct Compiled {
     /// Machine code loads on any driver of the same major version; PTX would need one as new as NVRTC.
     pub cubin: Vec<u8>,
     pub shared_bytes: u32,
-    /// The assembler's, with the registers that a thread takes.
+    /// The assembler's, which says if tensor cores are kept waiting.
     pub report: String,
 }
 
@@ -41,9 +41,6 @@ fn source(kernel: &Kernel, chip: Chip) -> Result<(CString, u32)> {
         let bounds = format!("__launch_bounds__({}", kernel.threads(chip));
         source = source.replace(&bounds, &format!("{bounds}, {cubes}"));
     }
-    if let Ok(folder) = std::env::var("K_DUMP") {
-        std::fs::write(format!("{folder}/{}_{}.cu", kernel.entry_point(), source.len()), &source)?;
-    }
     Ok((CString::new(source)?, compiled.shared_memory_size().try_into()?))
 }
 
@@ -55,7 +52,6 @@ impl Toolkit {
     pub fn compile(&self, kernel: &Kernel, capability: u32) -> Result<Compiled> {
         let (nvrtc, (source, shared_bytes), mut program) =
             (&self.nvrtc, source(kernel, chip(capability))?, ptr::null_mut());
-        let capability = if capability == 89 { 90 } else { capability };
         let own_instructions = if chip(capability).is_hopper() { "a" } else { "" };
         let architecture = CString::new(format!("--gpu-architecture=sm_{capability}{own_instructions}"))?;
         let options = [architecture.as_ptr(), c"--ptxas-options=--verbose".as_ptr()];

@@ -15,7 +15,7 @@ use rayon::prelude::*;
 
 use super::backend::{Backend, Shared};
 use super::gemm::Product;
-use super::kernel::{Chip, Kernel, knob};
+use super::kernel::{Chip, Kernel};
 use super::program::{Launch, Operand, Space};
 use crate::ranks::{Collective, Ranks};
 use blas::Blas;
@@ -107,9 +107,7 @@ impl Backend for Cuda {
     fn compile(&mut self, kernels: Vec<&Kernel>) -> Result<()> {
         let System { card, toolkit } = self.system;
         let new: HashSet<_> = kernels.into_iter().filter(|kernel| !self.functions.contains_key(kernel)).collect();
-        let compiled = new
-            .into_par_iter()
-            .map(|kernel| Ok((kernel, toolkit.compile(kernel, knob("SM", card.capability as usize) as u32)?)));
+        let compiled = new.into_par_iter().map(|kernel| Ok((kernel, toolkit.compile(kernel, card.capability)?)));
         for (kernel, Compiled { cubin, shared_bytes, .. }) in compiled.collect::<Result<Vec<_>>>()? {
             self.functions.insert(kernel.clone(), self.stream.load(&cubin, &kernel.entry_point(), shared_bytes)?);
         }
@@ -143,7 +141,7 @@ impl Backend for Cuda {
 
     fn record(&mut self, work: impl FnOnce(&mut Self) -> Result<()>) -> Result<Option<Recording>> {
         // Whoever sets this wants an error to name its kernel.
-        if std::env::var_os("CUDA_LAUNCH_BLOCKING").is_some_and(|value| value == "1") || knob("GRAPH", 1) == 0 {
+        if std::env::var_os("CUDA_LAUNCH_BLOCKING").is_some_and(|value| value == "1") {
             return Ok(None);
         }
         self.stream.start_recording()?;

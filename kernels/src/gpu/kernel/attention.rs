@@ -42,10 +42,7 @@ pub fn attend(
 ) {
     let mut sweep = Sweep::new(course, chip);
     sweep.fetch_own(0, queries, queries);
-    #[unroll]
-    for tile in 0..sweep.lead() {
-        sweep.fetch_tile(tile, keys, values, extra_key, extra_value);
-    }
+    sweep.fetch_tile(0usize, keys, values, extra_key, extra_value);
     sweep.advance();
     let own = sweep.own(0);
     let mut mixed = filled(0.0, comptime![course.size / 2]);
@@ -53,7 +50,7 @@ pub fn attend(
     let mut sums = filled(0.0, 2usize);
     let last = comptime![course.whole_tiles()].runtime();
     for tile in 0..last {
-        sweep.fetch_tile(tile + sweep.lead(), keys, values, extra_key, extra_value);
+        sweep.fetch_tile(tile + 1, keys, values, extra_key, extra_value);
         attend_to(&sweep, tile, &own, &mut mixed, &mut tops, &mut sums, comptime![course.tile()]);
         sweep.advance();
     }
@@ -71,7 +68,8 @@ pub fn attend(
     sweep.store(0, &mixed, &sums, out, log_sums);
 }
 
-/// Takes in a tile's first `count` keys. `mixed` and `sums` are weighted against `tops`, which are near the highest scores so far.
+/// Takes in a tile's first `count` keys. `mixed` and `sums` are weighted against `tops`, which are near the highest
+/// scores so far.
 #[cube]
 fn attend_to(
     sweep: &Sweep,
@@ -135,10 +133,7 @@ pub fn query_gradient(
     sweep.fetch_own(0, queries, queries);
     sweep.fetch_own(1, d_out, d_out);
     sweep.fetch_own(2, out, out);
-    #[unroll]
-    for tile in 0..sweep.lead() {
-        sweep.fetch_tile(tile, keys, values, extra_key, extra_value);
-    }
+    sweep.fetch_tile(0usize, keys, values, extra_key, extra_value);
     // Padding gets no weight.
     let mut logs = filled(-LOWEST, 2usize);
     #[unroll]
@@ -168,7 +163,7 @@ pub fn query_gradient(
     let mut gradient = filled(0.0, comptime![course.size / 2]);
     let last = comptime![course.whole_tiles()].runtime();
     for tile in 0..last {
-        sweep.fetch_tile(tile + sweep.lead(), keys, values, extra_key, extra_value);
+        sweep.fetch_tile(tile + 1, keys, values, extra_key, extra_value);
         from_keys(&sweep, tile, &own, &d_own, &logs, &means, &mut gradient, comptime![course.tile()]);
         sweep.advance();
     }
@@ -225,19 +220,16 @@ pub fn key_gradient(
     let mut sweep = Sweep::new(course, chip);
     sweep.fetch_own(0, keys, extra_key);
     sweep.fetch_own(1, values, extra_value);
-    #[unroll]
-    for tile in 0..sweep.lead() {
-        sweep.fetch_notes(tile, notes);
-        sweep.fetch_tile(tile, queries, d_out, queries, d_out);
-    }
+    sweep.fetch_notes(0usize, notes);
+    sweep.fetch_tile(0usize, queries, d_out, queries, d_out);
     sweep.advance();
     let (own_keys, own_values) = (sweep.own(0), sweep.own(1));
     let mut by_key = filled(0.0, comptime![course.size / 2]);
     let mut by_value = filled(0.0, comptime![course.size / 2]);
     let last = comptime![course.whole_tiles()].runtime();
     for tile in 0..last {
-        sweep.fetch_notes(tile + sweep.lead(), notes);
-        sweep.fetch_tile(tile + sweep.lead(), queries, d_out, queries, d_out);
+        sweep.fetch_notes(tile + 1, notes);
+        sweep.fetch_tile(tile + 1, queries, d_out, queries, d_out);
         from_queries(&sweep, tile, &own_keys, &own_values, &mut by_key, &mut by_value, comptime![course.tile()]);
         sweep.advance();
     }

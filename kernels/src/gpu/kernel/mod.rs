@@ -35,10 +35,6 @@ pub use sweep::{Course, Part, Side};
 /// The most that a cube may have, on any device.
 pub const MAX_THREADS: usize = 1024;
 
-pub fn knob(name: &str, default: usize) -> usize {
-    std::env::var(format!("K_{name}")).map_or(default, |it| it.parse().unwrap())
-}
-
 /// What a kernel is compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Chip {
@@ -132,8 +128,6 @@ impl Kernel {
     pub(super) fn residents(&self) -> Option<usize> {
         match self.op {
             Op::Attention(course) => Some(course.residents()),
-            Op::NormBackward { styling, .. } if styling.picks => Some(knob("NRP", 0)).filter(|&it| it > 0),
-            Op::NormBackward { .. } => Some(knob("NR", 0)).filter(|&it| it > 0),
             _ => None,
         }
     }

@@ -6,8 +6,10 @@
 use cubecl::prelude::*;
 use nwm_graph::NORM_EPSILON;
 
-use super::knob;
 use super::matrix::{Matrix, filled, put, take};
+
+/// Samples that read one run of rows, and whose sums fit in registers together.
+const READERS_AT_ONCE: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Styling {
@@ -214,7 +216,7 @@ pub fn norm_backward(
     let band = Band::new(x, styling);
     let (line, samples) = (comptime![x.line], comptime![scale.shape.rows]);
     let (count, few) =
-        (comptime![styling.at_once * line], comptime![d_out.shape.rows.div_ceil(x.shape.rows).min(knob("FEW", 4))]);
+        (comptime![styling.at_once * line], comptime![d_out.shape.rows.div_ceil(x.shape.rows).min(READERS_AT_ONCE)]);
     let gates = gate.read(band.run, band.col);
     let mut next =
         next_reader(pick, select(comptime![styling.picks].runtime(), 0, band.run), band.run, samples, styling);

@@ -90,18 +90,12 @@ pub fn start_copy(shared: &SharedMemory<u32>, to: usize, matrix: &Matrix, from: 
     })
 }
 
-/// Makes a group of the copies that have started since the last one.
+/// Waits for this thread's copies.
 #[cube]
-pub fn group_copies() {
-    intrinsic!(|scope| emit!(scope, "cp.async.commit_group;"))
-}
-
-/// Waits for this thread's copies, but for the last `pending` groups.
-#[cube]
-pub fn await_copies(#[comptime] pending: usize, #[comptime] chip: Chip) {
+pub fn await_copies(#[comptime] chip: Chip) {
     intrinsic!(|scope| {
-        emit!(scope, format!("cp.async.wait_group {pending};"));
-        if chip.is_hopper() && crate::gpu::kernel::knob("FENCE", 1) > 0 {
+        emit!(scope, "cp.async.wait_all;");
+        if chip.is_hopper() {
             emit!(scope, "fence.proxy.async.shared::cta;");
         }
     })
@@ -116,7 +110,6 @@ pub struct Blocks {
     pub columns: (usize, usize),
     /// Whether a vector runs along a row of the result. If so the product is added to `sums`; if not it replaces them.
     pub mixes: bool,
-    pub ss: usize,
 }
 
 /// Starts a product of each warp's 16 rows, which four warps must do together.
@@ -129,14 +122,13 @@ pub fn start_product(
     left: &Array<u32>,
     shared: &SharedMemory<u32>,
     start: usize,
-    own: usize,
     #[comptime] right: Blocks,
     #[comptime] chip: Chip,
 ) {
     intrinsic!(|scope| {
         let pair = Array::<u32>::__expand_new(scope, 2);
         for text in if chip.is_hopper() { by_warpgroup(right) } else { by_warp(right) } {
-            emit!(scope, text, shared, start, sums, left, pair, own);
+            emit!(scope, text, shared, start, sums, left, pair);
         }
     })
 }
@@ -148,7 +140,7 @@ fn steps((count, apart): (usize, usize)) -> impl Iterator<Item = (String, usize,
     (0..count).step_by(2).map(step)
 }
 
-fn by_warp(Blocks { depth, columns: (count, apart), mixes, .. }: Blocks) -> Vec<String> {
+fn by_warp(Blocks { depth, columns: (count, apart), mixes }: Blocks) -> Vec<String> {
     let (mut lines, turn) = (Vec::new(), if mixes { ".trans" } else { "" });
     for (left, first, second) in steps(depth) {
         for column in 0..count {
@@ -166,11 +158,11 @@ fn by_warp(Blocks { depth, columns: (count, apart), mixes, .. }: Blocks) -> Vec<
     lines
 }
 
-fn by_warpgroup(Blocks { depth, columns: (count, apart), mixes, ss }: Blocks) -> Vec<String> {
+fn by_warpgroup(Blocks { depth, columns: (count, apart), mixes }: Blocks) -> Vec<String> {
     // Registers named in a comment are settled before the instruction.
     let settled = [
         registers("+f", "$2", 0..if mixes { 4 * count } else { 0 }),
-        registers("r", "$3", 0..if ss > 0 { 0 } else { 2 * depth.0.next_multiple_of(2) }),
+        registers("r", "$3", 0..2 * depth.0.next_multiple_of(2)),
     ];
     let mut lines = vec![format!("wgmma.fence.sync.aligned; /* {} */", settled.join(" "))];
     for (left, first, second) in steps(depth) {
@@ -179,16 +171,6 @@ fn by_warpgroup(Blocks { depth, columns: (count, apart), mixes, ss }: Blocks) ->
         let descriptor = format!("{}ull + (({SHARED}) / 16 + {}u)", apart << 32, second << 16 | first);
         let operands =
             format!("{{{sums}}}, {{{left}}}, <l {descriptor}>, {}, 1, 1, {}", u8::from(add), u8::from(mixes));
-        let operands = if ss == 0 {
-            operands
-        } else {
-            format!(
-                "{{{sums}}}, <l {}ull + (((uint32)__cvta_generic_to_shared($0) + 16 * $5) / 16 + {}u)>, <l {descriptor}>, {}, 1, 1, 0, 0",
-                8u64 << 32,
-                ss << 16 | first / depth.1 * ss,
-                u8::from(add)
-            )
-        };
         lines.push(format!("wgmma.mma_async.sync.aligned.m64n{}k16.f32.bf16.bf16 {operands};", 8 * count));
     }
     lines.push("wgmma.commit_group.sync.aligned;".into());

@@ -3,7 +3,6 @@
 use cubecl::prelude::*;
 use nwm_graph::Activation;
 
-use super::knob;
 use super::map::slope;
 use super::matrix::{Matrix, put, take};
 
@@ -31,7 +30,7 @@ impl Runs {
 
     /// A short group is one chunk, which spares a launch. A long one has enough to fill the GPU.
     fn chunk_rows(self) -> usize {
-        if self.count <= 512 { self.count } else { knob("CHUNK", 128) }
+        if self.count <= 512 { self.count } else { 128 }
     }
 
     /// In each group.
@@ -82,11 +81,7 @@ pub fn sum(
 ) {
     let (line, sharers) = (comptime![out.line], comptime![runs.sharers()]);
     let across = comptime![SUM_THREADS / sharers];
-    let at_once = comptime![runs.chunk_rows().div_ceil(sharers).min(if term.passes() {
-        knob("PASSING", AT_ONCE / 2)
-    } else {
-        AT_ONCE
-    })];
+    let at_once = comptime![runs.chunk_rows().div_ceil(sharers).min(if term.passes() { AT_ONCE / 2 } else { AT_ONCE })];
     let (at, sharer) = (out.spot_of(CUBE_POS * across + UNIT_POS as usize % across), UNIT_POS as usize / across);
     let mut totals = out.zeros();
     if at.row < comptime![out.shape.rows] {

@@ -1,17 +1,19 @@
 //! How fused attention moves through memory.
 //!
 //! A cube owns some rows of one head, of the queries or of the keys, and holds them in registers, 16 to a warp. The
-//! other side passes through shared memory a tile at a time, while the next tiles are on their way. There a tile is
+//! other side passes through shared memory a tile at a time, while the next is on its way. There a tile is
 //! stored line by line: the same eight columns of each of its rows in turn, which is how tensor cores read it.
 
 use cubecl::prelude::*;
 
+use super::Chip;
 use super::matrix::{Matrix, WIDE_LINE, Words, unpack};
-use super::ptx::{Blocks, await_copies, group_copies, pack, start_copy, start_product};
-use super::{Chip, knob};
+use super::ptx::{Blocks, await_copies, pack, start_copy, start_product};
 
 const WARP: usize = 32;
 const WARP_ROWS: usize = 16;
+/// The tile in hand, and the one on its way.
+const STAGES: usize = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Part {
@@ -54,17 +56,22 @@ impl Course {
     /// Larger heads would not fit in registers.
     pub const MAX_SIZE: usize = 128;
 
-    fn tuned(self, name: &str, defaults: [usize; 3]) -> usize {
-        knob(&format!("{name}{}", self.part as usize), defaults[self.part as usize])
+    /// Whether a thread needs most of the registers that it may have.
+    fn is_heavy(self) -> bool {
+        self.size > 80
     }
 
     pub fn threads(self) -> usize {
-        if self.own().count() <= 64 || self.size > 80 { 128 } else { self.tuned("THREADS", [256, 128, 128]) }
+        if self.part == Part::Forward && self.own().count() > 64 && !self.is_heavy() { 256 } else { 128 }
     }
 
     /// The cubes that must fit on one multiprocessor, which bounds their registers.
     pub fn residents(self) -> usize {
-        if self.size > 80 { 1 } else { self.tuned("RESIDENT", [2, 3, 2]) }
+        match self.part {
+            _ if self.is_heavy() => 1,
+            Part::QueryGradient => 3,
+            Part::Forward | Part::KeyGradient => 2,
+        }
     }
 
     pub fn cubes(self) -> usize {
@@ -93,11 +100,7 @@ impl Course {
 
     /// Rows in a tile.
     pub fn tile(self) -> usize {
-        if self.size > 80 { 32 } else { self.tuned("TILE", [64, 64, 64]) }
-    }
-
-    fn stages(self) -> usize {
-        self.tuned("STAGES", [2, 2, 2])
+        if self.is_heavy() { 32 } else { 64 }
     }
 
     /// The tiles before the last.
@@ -112,7 +115,7 @@ impl Course {
 
     /// Vectors from one line of a tile to the next. The spare one spreads a row's lines over the banks.
     fn pitch(rows: usize) -> usize {
-        rows + knob("PAD", 1)
+        rows + 1
     }
 
     /// A product takes two lines at a time, so an odd one is followed by zeros.
@@ -151,7 +154,6 @@ pub struct Sweep {
     sample: usize,
     col: usize,
     first: usize,
-    group: usize,
     #[cube(comptime)]
     pub course: Course,
     #[cube(comptime)]
@@ -161,8 +163,7 @@ pub struct Sweep {
 #[cube]
 impl Sweep {
     pub fn new(#[comptime] course: Course, #[comptime] chip: Chip) -> Sweep {
-        let vectors =
-            comptime![course.stages() * course.stage_vectors() + course.own_matrices() * course.own_vectors()];
+        let vectors = comptime![STAGES * course.stage_vectors() + course.own_matrices() * course.own_vectors()];
         let head = CUBE_POS / comptime![course.cubes_per_head()];
         Sweep {
             shared: SharedMemory::<u32>::new_aligned(comptime![4 * vectors], 128usize),
@@ -170,11 +171,6 @@ impl Sweep {
             sample: head / comptime![course.heads],
             col: head % comptime![course.heads] * comptime![course.size],
             first: CUBE_POS % comptime![course.cubes_per_head()] * comptime![course.own_rows()],
-            group: if comptime![course.tuned("SS", [0; 3]) > 0 && course.threads() > 128] {
-                plane_shuffle(UNIT_POS / 128, 0) as usize
-            } else {
-                0usize.runtime()
-            },
             course,
             chip,
         }
@@ -186,12 +182,11 @@ impl Sweep {
     }
 
     fn own_start(&self, slot: usize) -> usize {
-        slot * comptime![self.course.own_vectors()] + comptime![self.course.stages() * self.course.stage_vectors()]
+        slot * comptime![self.course.own_vectors()] + comptime![STAGES * self.course.stage_vectors()]
     }
 
     fn tile_start(&self, tile: usize, slot: usize) -> usize {
-        tile % comptime![self.course.stages()] * comptime![self.course.stage_vectors()]
-            + slot * comptime![self.course.tile_vectors()]
+        tile % STAGES * comptime![self.course.stage_vectors()] + slot * comptime![self.course.tile_vectors()]
     }
 
     /// The `rows` from token `first` on, which are all `within` the side's tokens or may not be.
@@ -239,11 +234,6 @@ impl Sweep {
         }
     }
 
-    /// The tiles that are fetched ahead of the one in hand.
-    pub fn lead(&self) -> comptime_type!(usize) {
-        comptime![self.course.stages() - 1]
-    }
-
     /// Of both matrices of the passing side.
     pub fn fetch_tile(&self, tile: usize, a: &Matrix, b: &Matrix, extra_a: &Matrix, extra_b: &Matrix) {
         let (rows, side) = (comptime![self.course.tile()], comptime![self.course.passing()]);
@@ -254,10 +244,9 @@ impl Sweep {
             self.fetch(self.tile_start(tile, 0), a, extra_a, tile * rows, rows, side, false);
             self.fetch(self.tile_start(tile, 1), b, extra_b, tile * rows, rows, side, false);
         }
-        group_copies();
     }
 
-    /// Two floats for each row of a tile, from this head's row of `notes`. They arrive with the tile fetched next.
+    /// Two floats for each row of a tile, from this head's row of `notes`. They arrive with the tile.
     pub fn fetch_notes(&self, tile: usize, notes: &Matrix) {
         let (rows, row) = (comptime![self.course.tile()], 2 * UNIT_POS as usize);
         if row < rows && tile * rows + row < comptime![self.course.passing().padded()] {
@@ -273,7 +262,7 @@ impl Sweep {
 
     /// Waits for the next tile, and until all threads are done with the one before.
     pub fn advance(&self) {
-        await_copies(comptime![self.course.stages() - 2], self.chip);
+        await_copies(self.chip);
         sync_cube();
     }
 
@@ -294,24 +283,11 @@ impl Sweep {
     }
 
     /// Starts `own · tileᵀ`, for the tile's first `rows`.
-    pub fn score(&self, own: &Array<u32>, tile: usize, #[comptime] slot: usize, #[comptime] rows: usize) -> Array<f32> {
+    pub fn score(&self, own: &Array<u32>, tile: usize, slot: usize, #[comptime] rows: usize) -> Array<f32> {
         let depth = comptime![(self.course.lines(), Course::pitch(self.course.tile()))];
         let mut scores = Array::<f32>::new(comptime![rows / 2]);
-        let blocks = comptime![Blocks {
-            depth,
-            columns: (rows / 8, 8),
-            mixes: false,
-            ss: if self.course.tuned("SS", [0; 3]) > slot { Course::pitch(self.course.own_rows()) } else { 0 }
-        }];
-        start_product(
-            &mut scores,
-            own,
-            &self.shared,
-            self.tile_start(tile, slot),
-            self.own_start(slot) + self.group * 64,
-            blocks,
-            self.chip,
-        );
+        let blocks = comptime![Blocks { depth, columns: (rows / 8, 8), mixes: false }];
+        start_product(&mut scores, own, &self.shared, self.tile_start(tile, slot), blocks, self.chip);
         scores
     }
 
@@ -323,8 +299,8 @@ impl Sweep {
             words[word] = pack(weights[2 * word], weights[2 * word + 1]);
         }
         let columns = comptime![(self.course.lines(), Course::pitch(self.course.tile()))];
-        let blocks = comptime![Blocks { depth: (rows / 8, 8), columns, mixes: true, ss: 0 }];
-        start_product(sums, &words, &self.shared, self.tile_start(tile, slot), 0usize, blocks, self.chip);
+        let blocks = comptime![Blocks { depth: (rows / 8, 8), columns, mixes: true }];
+        start_product(sums, &words, &self.shared, self.tile_start(tile, slot), blocks, self.chip);
     }
 
     /// Writes the own rows, times a factor for the upper and one for the lower. They pass through the warp's part of

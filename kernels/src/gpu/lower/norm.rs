@@ -5,7 +5,7 @@ use nwm_graph::{Grouping, Norm};
 
 use super::Lowering;
 use crate::Precision;
-use crate::gpu::kernel::{Formula, MAX_THREADS, Op, Runs, Styling, Term, WIDE_LINE, knob};
+use crate::gpu::kernel::{Formula, MAX_THREADS, Op, Runs, Styling, Term, WIDE_LINE};
 use crate::gpu::program::Operand;
 use crate::plan::{Finish, Map, Step, Target};
 
@@ -40,7 +40,7 @@ impl Lowering {
             [Step::Map { x: branch, finish: Finish { map: Some(Map::Gate { x, gate }), .. } }] => [x, gate, branch],
             _ => [op.x, op.scale, op.x],
         };
-        let styling = styling(&op, !before.is_empty(), out.rows, [knob("FCUBES", 2048), knob("FROWS", 4)]);
+        let styling = styling(&op, !before.is_empty(), out.rows, [2048, 4]);
         self.launch_norm(Op::Norm(styling), &[x, picks(&op), op.shift, op.scale, gate, branch, op.x, out])
     }
 
@@ -51,11 +51,7 @@ impl Lowering {
         [d_x, d_shift, d_scale]: [Target<Operand>; 3],
         after: &[Step<Operand>],
     ) -> Result<()> {
-        let tuning = if op.pick.is_some() {
-            [knob("PCUBES", 512), knob("PROWS", 1)]
-        } else {
-            [knob("BCUBES", 512), knob("BROWS", 2)]
-        };
+        let tuning = [512, if op.pick.is_some() { 1 } else { 2 }];
         let (styling, cols) = (styling(&op, !after.is_empty(), op.x.rows, tuning), op.x.cols);
         let parts = self.temporary([op.scale.rows * styling.bands(), 4 * cols], Precision::F32);
         let [shifts, scales, gates, biases] = [0, 1, 2, 3].map(|which| parts.columns(which * cols, cols));
