@@ -47,6 +47,8 @@ pub fn cuda_wheels(major: u32) -> PathBuf {
 pub fn python() -> Command {
     let mut command = Command::new(std::env::var_os("NWM_TEST_PYTHON").unwrap());
     command.arg("-B").env("PYTHONPATH", in_project("reference"));
+    // The hub's client crashes on an inherited timeout too long for `epoll`.
+    command.env("HF_HUB_ETAG_TIMEOUT", "1200");
     command
 }
 

@@ -78,7 +78,10 @@ impl<'a, 'b> Trial<'a, 'b> {
     }
 
     pub fn conclude(mut self, best: Route) -> Result<Plan> {
-        let (cost, dream) = (self.costs(std::slice::from_ref(&best))?[0], self.dream(&best, 0));
+        // Scored again, alone, it would round differently and so disagree with the ranking.
+        let known = self.tried.iter().filter(|it| it.waypoints == best.waypoints).map(|it| it.cost).reduce(f64::min);
+        let cost = known.map_or_else(|| self.costs(std::slice::from_ref(&best)).map(|costs| costs[0]), Ok)?;
+        let dream = self.dream(&best, 0);
         let seen = self.dreamer.roll(self.planner.search.picture_sampler, vec![dream])?.remove(0);
         let Question { present, goal, .. } = *self.question;
         let frames = [vec![present.clone()], self.dreamer.pictures(&seen)?, vec![goal.clone()]].concat();

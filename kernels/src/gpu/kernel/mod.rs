@@ -143,6 +143,7 @@ impl Kernel {
             Op::Softmax { .. } | Op::SoftmaxBackward { .. } => last.rows * chip.plane,
             Op::Loss { .. } => self.shapes[3].rows * chip.plane,
             Op::Sum { runs, .. } => last.lines(self.line) * runs.sharers(),
+            Op::Product(gemm) => Shape { rows: gemm.batch * gemm.bands(), ..last }.lines(self.line),
             Op::Optimize => self.shapes[0].lines(self.line),
             _ => last.lines(self.line),
         };
