@@ -2,22 +2,18 @@
 
 use anyhow::{Result, bail};
 use nwm_kernels::ranks::Ranks;
-use nwm_kernels::{Device, Engine, EngineKind};
+use nwm_kernels::{Engine, EngineKind};
 
 use crate::cli::Hardware;
 use crate::config::PrecisionChoice;
-use crate::{Failure, log, parity, self_check};
+use crate::{Failure, log, self_check};
 
 impl Hardware {
     /// Where there are `ranks`, all of them use the engine that works on every one.
     pub(crate) fn engine(&self, precision: PrecisionChoice, ranks: Option<&Ranks>) -> Result<Engine> {
         let engine = Engine::choose(self.engine.0, self.device.0, precision.0)?;
-        // GPUs, drivers and libraries vary more than any test can cover, so the fused engine proves itself each time.
-        let needs_proof = engine.kind() == EngineKind::Fused && engine.device() != Device::Cpu;
-        let mut fault = needs_proof.then(|| self_check::training(engine)).and_then(|outcome| match outcome {
-            Ok(errors) => parity::fault(&errors, engine.precision()),
-            Err(error) => Some(format!("{error:#}")),
-        });
+        let mut fault =
+            self_check::is_due(engine).then(|| self_check::fault(self_check::training(engine), engine)).flatten();
         if let Some(ranks) = ranks.filter(|ranks| ranks.count() > 1) {
             fault = ranks
                 .exchange(fault.map(|fault| format!("on rank {}, {fault}", ranks.rank())))?

@@ -1,18 +1,19 @@
 //! Checks an engine against the plain one on the CPU, with seeded inputs and no files.
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use nwm_datasets::draws::{self, Purpose};
 use nwm_datasets::frame;
 use nwm_eval::metrics::{Metric, Scorer, WeightFiles};
 use nwm_kernels::checks::{self, Check, relative_error};
-use nwm_kernels::{Buffer, Device, Engine, Update, Weights};
+use nwm_kernels::{Buffer, Device, Engine, EngineKind, Update, Weights};
 use nwm_models::cdit::{Architecture, Cdit};
 use nwm_models::denoiser::{Batch, Conditions, Denoiser};
 use nwm_models::init::random_weights;
 use nwm_models::objective::{Example, Noisiness};
 use nwm_models::vae::{Vae, VaeConfig};
 
-use crate::parity::{Errors, gradient_error};
+use crate::Failure;
+use crate::parity::{self, Errors, gradient_error};
 
 /// It has more tokens than fused attention takes in one tile.
 const MODEL: Cdit =
@@ -53,6 +54,35 @@ pub fn training(engine: Engine) -> Result<Errors> {
         ("grad", gradient_error(&found.gradients, &expected.gradients, engine.precision())),
         ("losses", relative_error(&found.losses, &expected.losses)),
     ]))
+}
+
+/// GPUs, drivers and libraries vary more than any test can cover, so there the fused engine proves itself each time.
+pub fn is_due(engine: Engine) -> bool {
+    engine.kind() == EngineKind::Fused && engine.device() != Device::Cpu
+}
+
+/// What is wrong, if anything.
+pub fn fault(outcome: Result<Errors>, engine: Engine) -> Option<String> {
+    outcome.map_or_else(|error| Some(format!("{error:#}")), |errors| parity::fault(&errors, engine.precision()))
+}
+
+/// Attention is compiled anew for each size, so that of a small model says little about `model`'s.
+pub fn attention(model: &Cdit, engine: Engine) -> Result<()> {
+    let (Architecture { width, heads, .. }, tokens) = (model.architecture, model.tokens());
+    // Fewer tokens leave gradients near zero, whose relative error means nothing.
+    if !is_due(engine) || tokens < 16 {
+        return Ok(());
+    }
+    for (keys, extra) in [(tokens, false), (model.context * tokens, true)] {
+        let check = Check::attention([2, 2, width / heads, tokens, keys], extra, 1.0);
+        let errors = check.errors(engine).map(|[result, grad]| Errors::from([("result", result), ("grad", grad)]));
+        if let Some(fault) = fault(errors, engine) {
+            bail!(Failure(format!(
+                "the {engine} failed its check of this model's attention: {fault}; pass --engine burn"
+            )));
+        }
+    }
+    Ok(())
 }
 
 fn operation(check: &Check, engine: Engine) -> Result<Errors> {

@@ -13,7 +13,7 @@ use nwm_models::denoiser::Denoiser;
 use crate::checkpoint::{self, Gravity, Source};
 use crate::cli::{Options, Units, WhichWeights};
 use crate::config::{Config, Override};
-use crate::{hub, robot};
+use crate::{hub, robot, self_check};
 
 /// Loads a run folder, a checkpoint folder, a weights file or an upstream `.pth.tar`.
 pub fn open(checkpoint: &Path, options: &Options, units: &Units) -> Result<WorldModel> {
@@ -99,6 +99,6 @@ impl Trained {
             );
         }
         let model = self.config.cdit(tokenizer.side, tokenizer.channels)?;
-        Ok((tokenizer, model))
+        self_check::attention(&model, engine).map(|()| (tokenizer, model))
     }
 }

@@ -100,15 +100,26 @@ static unsigned narrow(float value) {
 
 template <class T> static T& operand(const void* operands, int index) { return *((T* const*)operands)[index]; }
 
-// Float `index` of this lane's part of a product of depth 16, whose left factor starts at operand `left`.
-template <class Right> static float dot(const void* const* lanes, int left, int index, Right right) {
-    int lane = threadIdx.x % 32, half = index / 2 % 2, column = index / 4 * 8 + lane % 4 * 2 + index % 2;
+// Float `index` of this lane's part of a product of depth 16.
+template <class Left, class Right> static float dot(int index, Left left, Right right) {
+    int lane = threadIdx.x % 32, row = lane / 4 + index / 2 % 2 * 8, column = index / 4 * 8 + lane % 4 * 2 + index % 2;
     float sum = 0;
-    for (int k = 0; k < 16; k++) {
-        unsigned word = operand<unsigned>(lanes[lane / 4 * 4 + k % 8 / 2], left + k / 8 * 2 + half);
-        sum += widen(word >> 16 * (k % 2)) * widen(right(k, column));
-    }
+    for (int k = 0; k < 16; k++) sum += widen(left(k, row)) * widen(right(k, column));
     return sum;
+}
+
+// A warp's 16 rows, which start at operand `first`.
+static auto in_registers(const void* const* lanes, int first) {
+    return [=](int k, int row) { return operand<unsigned>(lanes[row % 8 * 4 + k % 8 / 2], first + k / 8 * 2 + row / 8) >> 16 * (k % 2); };
+}
+
+// From row or column `first` on.
+static auto in_shared_memory(unsigned long long descriptor, bool turned, int first) {
+    unsigned start = descriptor & 0x3fff, down = descriptor >> 16 & 0x3fff, across = descriptor >> 32 & 0x3fff;
+    return [=](int k, int at) {
+        at += first;
+        return vector_at(16 * (start + k / 8 * down + at / 8 * across + (turned ? k : at) % 8))[(turned ? at : k) % 8];
+    };
 }
 
 static void load_matrices(bool turned, void* const* own) {
@@ -124,22 +135,21 @@ static void load_matrices(bool turned, void* const* own) {
 static void multiply_by_warp(void* const* own) {
     auto lanes = offer(own);
     auto right = [&](int k, int column) { return operand<unsigned>(lanes[4 * column + k % 8 / 2], 8 + k / 8) >> 16 * (k % 2); };
-    for (int index = 0; index < 4; index++) operand<float>(own, index) = operand<float>(own, 10 + index) + dot(lanes, 4, index, right);
+    for (int index = 0; index < 4; index++) operand<float>(own, index) = operand<float>(own, 10 + index) + dot(index, in_registers(lanes, 4), right);
     __syncwarp();
 }
 
 static void multiply_by_warpgroup(const char* text, void* const* own) {
     int sums = atoi(strstr(text, "m64n") + 4) / 2, length = strlen(text);
-    bool add = text[length - 11] == '1', turned = text[length - 2] == '1';
-    auto descriptor = operand<unsigned long long>(own, sums + 4);
-    unsigned start = descriptor & 0x3fff, down = descriptor >> 16 & 0x3fff, across = descriptor >> 32 & 0x3fff;
-    auto right = [&](int k, int column) {
-        auto vector = vector_at(16 * (start + k / 8 * down + column / 8 * across + (turned ? k : column) % 8));
-        return vector[(turned ? column : k) % 8];
+    bool left_is_shared = !strstr(text, "}, {"), turned = text[length - 2] == '1';
+    bool add = text[length - (left_is_shared ? 14 : 11)] == '1';
+    auto descriptor = [=](int index) { return operand<unsigned long long>(own, sums + index); };
+    auto multiply = [=](auto left, auto right) {
+        for (int index = 0; index < sums; index++) operand<float>(own, index) = (add ? operand<float>(own, index) : 0) + dot(index, left, right);
     };
     auto lanes = offer(own);
-    for (int index = 0; index < sums; index++)
-        operand<float>(own, index) = (add ? operand<float>(own, index) : 0) + dot(lanes, sums, index, right);
+    if (left_is_shared) multiply(in_shared_memory(descriptor(0), false, threadIdx.x % 128 / 32 * 16), in_shared_memory(descriptor(1), turned, 0));
+    else multiply(in_registers(lanes, sums), in_shared_memory(descriptor(4), turned, 0));
     __syncwarp();
 }
 

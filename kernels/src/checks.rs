@@ -168,21 +168,15 @@ pub fn all() -> Vec<Check> {
     for (sizes, extra) in [([2, 2, 5, 7, 9], true), ([3, 2, 72, 17, 64], true), ([1, 2, 16, 290, 131], false)] {
         add(format!("attention {sizes:?}"), true, Box::new(move |b| b.attention(sizes, extra, 1.0)));
     }
-    // A product after it has the result rounded, as in a model. Large queries make the highest score keep rising.
+    // Large queries make the highest score keep rising.
     for (sizes, extra, gain) in [
         ([2, 3, 72, 196, 784], true, 1.0),
         ([2, 1, 64, 70, 192], true, 3.0),
         ([1, 2, 128, 33, 97], false, 1.0),
         ([5, 2, 8, 1, 3], false, 1.0),
     ] {
-        add(
-            format!("attention and linear {sizes:?}"),
-            true,
-            Box::new(move |b| {
-                let x = b.attention(sizes, extra, gain);
-                b.dense(x, 8)
-            }),
-        );
+        let Check { name, trains, record } = Check::attention(sizes, extra, gain);
+        add(name, trains, record);
     }
     for (window, channels, outputs) in
         [(Window::Same(9), 3, 70), (Window::Halve(22), 40, 8), (Window::Double(7), 16, 3)]
@@ -212,6 +206,16 @@ pub fn all() -> Vec<Check> {
 }
 
 impl Check {
+    /// `sizes` are the samples, the heads, their size, the queries and the keys. A product after it has the result
+    /// rounded, as in a model.
+    pub fn attention(sizes: [usize; 5], extra: bool, gain: f32) -> Check {
+        let record = move |b: &mut Bench| {
+            let x = b.attention(sizes, extra, gain);
+            b.dense(x, 8)
+        };
+        Check { name: format!("attention and linear {sizes:?}"), record: Box::new(record), trains: true }
+    }
+
     /// With its inputs.
     pub fn record(&self, with_loss: bool) -> (Graph, Vec<Vec<f32>>) {
         let mut inputs = Vec::new();

@@ -21,6 +21,7 @@ use crate::launch::Team;
 use crate::launch::agreement::{same_everywhere, same_folder};
 use crate::log::grouped;
 use crate::memory::{self, Tenants};
+use crate::self_check;
 
 pub fn start(mut config: Config, engine: Engine, team: &Team, allow_changes: bool) -> Result<(Run<'_>, Learner)> {
     let ranks = &team.ranks;
@@ -33,6 +34,7 @@ pub fn start(mut config: Config, engine: Engine, team: &Team, allow_changes: boo
     let model = config.cdit(tokenizer.side, tokenizer.channels)?;
     let tenants = Tenants { ranks: ranks.count(), neighbours: team.neighbours, is_run: true };
     memory::plan(&config, &model, engine, tenants)?;
+    self_check::attention(&model, engine)?;
     let format = tokenizer.format()?;
     let training = TrainingData::open(&config, splits, &format)?;
     let fingerprints = Fingerprints { tokenizer: format.identity, datasets: training.fingerprints() };

@@ -140,15 +140,14 @@ fn the_kernels_compile_with_nvrtc_from_wheels_and_take_what_launches_pass() {
     let mut seen = HashSet::new();
     let launches = Vec::from_iter(launches.filter(|&launch| seen.insert(launch)));
     assert_eq!(HashSet::<_>::from_iter(launches.iter().map(|(kernel, _)| kernel.entry_point())).len(), 13);
+    let is_attention = |kernel| format!("{kernel:?}").contains("Attention");
     for major in [12, 13] {
         let toolkit = Toolkit::in_wheels(&cuda_wheels(major), major).unwrap();
         for capability in [80, 90] {
             // Only attention has a source for each generation. Any other kernel meets each compiler and each GPU once.
             let turn = usize::from((major == 12) == (capability == 80));
-            let chosen = launches
-                .par_iter()
-                .enumerate()
-                .filter(|(at, (kernel, _))| at % 2 == turn || format!("{kernel:?}").contains("Attention"));
+            let chosen =
+                launches.par_iter().enumerate().filter(|&(at, &(kernel, _))| at % 2 == turn || is_attention(kernel));
             chosen.for_each(|(_, &(kernel, arguments))| {
                 let compiled = toolkit.compile(kernel, capability).unwrap();
                 let (_, entry) = compiled.ptx.split_once(&format!(".entry {}(", kernel.entry_point())).unwrap();
@@ -156,8 +155,15 @@ fn the_kernels_compile_with_nvrtc_from_wheels_and_take_what_launches_pass() {
                 assert!(parameters.split(',').all(|parameter| parameter.trim().starts_with(".param .u64")));
                 assert_eq!(parameters.split(',').count(), arguments, "{kernel:?}");
                 assert!(!body.contains(&format!("_param_{}]", arguments - 1)), "{kernel:?} reads the null argument");
-                assert!(!body.contains(".local") && !body.contains(".f64"), "{kernel:?} spills, or uses doubles");
-                assert!(!compiled.report.contains("Performance Loss"), "{kernel:?}: {}", compiled.report);
+                assert!(
+                    !body.contains(".local") && !body.contains(".f64"),
+                    "{kernel:?} indexes registers, or uses doubles"
+                );
+                assert!(!compiled.report.contains("(C75"), "{kernel:?} holds up tensor cores: {}", compiled.report);
+                assert!(
+                    !is_attention(kernel) || compiled.report.contains(" 0 bytes spill stores"),
+                    "{kernel:?} spills"
+                );
                 assert!(compiled.cubin.starts_with(b"\x7fELF"));
             });
         }

@@ -77,7 +77,7 @@ static SIMULATION: LazyLock<PathBuf> = LazyLock::new(|| {
     folder
 });
 
-fn simulated(settings: &[(&'static str, &str)]) -> Lab {
+pub fn simulated(settings: &[(&'static str, &str)]) -> Lab {
     let mut lab = Lab::new();
     lab.environment
         .extend([("LD_LIBRARY_PATH", SIMULATION.as_os_str().into()), ("SIM_CACHE", SIMULATION.join("kernels").into())]);
@@ -114,6 +114,12 @@ fn a_gpu_that_misbehaves_is_named_and_never_swapped_for_the_cpu() {
         &["attention: attend", "cuLaunchKernel", "--engine burn"],
     );
     simulated(&[("SIM_FAULT", "products")]).fails(fused, 1, &["start-up check", "grad is off"]);
+    // Only this model's heads, of 12, need that kernel.
+    simulated(&[("SIM_FAULT", "nwm_softmax")]).fails(
+        "train config.yaml --set image_size=16",
+        1,
+        &["this model's attention", "--engine burn"],
+    );
     simulated(&[("SIM_CAPABILITY", "75")]).fails(fused, 2, &["sm_80", "sm_75"]);
     simulated(&[("SIM_DRIVER", "11080")]).fails("train config.yaml", 2, &["driver 525", "--device cpu"]);
     simulated(&[("SIM_FAULT", "init")]).fails("train config.yaml --device cuda", 2, &["cuInit", "--device cpu"]);

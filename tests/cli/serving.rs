@@ -6,6 +6,7 @@ use std::net::TcpStream;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
+use crate::gpu_runs::simulated;
 use crate::processes::Running;
 use crate::support::{Lab, number};
 
@@ -15,6 +16,10 @@ const FRAMES: [&str; 3] =
 /// With its address.
 fn serve(lab: &Lab, run: &str) -> (Running, String) {
     lab.run(&format!("train config.yaml --max-steps 10 --set run_name={run}"));
+    listen(lab, run)
+}
+
+fn listen(lab: &Lab, run: &str) -> (Running, String) {
     let mut server = Running::start(&mut lab.command(&format!("serve out/{run} --port 0")));
     server.until_it_says("/\n");
     let address = server.output().trim().strip_prefix("Drive at http://").unwrap().trim_end_matches('/').to_owned();
@@ -81,6 +86,19 @@ fn the_api_answers_as_the_commands_do() {
         let (status, answer) = post(&address, path, question);
         assert!(status == 400 && answer["error"].as_str().unwrap().contains(words), "{answer}");
     }
+}
+
+#[test]
+#[cfg_attr(not(test_cuda), ignore = "needs NWM_TEST_CUDA")]
+fn a_question_too_large_for_the_gpu_leaves_the_next_one_unharmed() {
+    let lab = simulated(&[("SIM_FREE_MB", "38")]);
+    lab.run("train config.yaml --max-steps 1 --device cpu --set image_size=32");
+    let (_server, address) = listen(&lab, "run");
+    let predict = || post(&address, "predict", json!({ "start": 0, "actions": [{ "forward": 0.2 }] }));
+    let (before, goal) = (predict(), BASE64_STANDARD.encode(lab.read(FRAMES[2])));
+    let refusal = post(&address, "plan", json!({ "start": 0, "goal": goal, "search": { "population": 256 } })).1;
+    assert!(before.0 == 200 && refusal["error"].as_str().unwrap().contains("GiB free"), "{refusal}");
+    assert_eq!(predict(), before);
 }
 
 #[test]

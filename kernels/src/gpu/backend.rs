@@ -64,12 +64,14 @@ pub struct Gpu<B: Backend> {
     pub backend: B,
     /// As large as the largest program so far has needed.
     pub arena: Option<B::Memory>,
-    pub arena_bytes: usize,
+    arena_bytes: usize,
+    /// How often the arena has been made anew.
+    pub moves: usize,
 }
 
 impl<B: Backend> Shared<B> {
     pub fn new(backend: B) -> Self {
-        Self(Mutex::new(Gpu { backend, arena: None, arena_bytes: 0 }))
+        Self(Mutex::new(Gpu { backend, arena: None, arena_bytes: 0, moves: 0 }))
     }
 
     pub fn lock(&self) -> Result<MutexGuard<'_, Gpu<B>>> {
@@ -83,7 +85,7 @@ impl<B: Backend> Gpu<B> {
     pub fn grow_arena(&mut self, bytes: usize) -> Result<()> {
         if bytes > self.arena_bytes {
             // The old one goes first: there may be no room for both.
-            (self.arena, self.arena_bytes) = (None, 0);
+            (self.arena, self.arena_bytes, self.moves) = (None, 0, self.moves + 1);
             (self.arena, self.arena_bytes) = (Some(self.backend.allocate_scratch(bytes)?), bytes);
         }
         Ok(())

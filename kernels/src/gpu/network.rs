@@ -27,7 +27,7 @@ pub struct GpuNetwork<B: Backend> {
     rounded_weights: B::Memory,
     tally: B::Memory,
     programs: HashMap<Key, Arc<Program>>,
-    /// Each with the size that the arena had. One that has grown has moved.
+    /// Each with the arena's moves until then, since it holds addresses.
     recordings: HashMap<Key, (usize, Option<B::Recording>)>,
     /// Whether a pass has run since the last update.
     accumulating: bool,
@@ -104,7 +104,10 @@ impl<B: Backend> GpuNetwork<B> {
 
     /// Waits only if the program has an output. With a key, it is recorded after its first run, and then replayed.
     fn run(&mut self, program: &Program, key: Option<Key>, inputs: &[&[f32]]) -> Result<Vec<f32>> {
-        let Gpu { backend, arena, arena_bytes } = &mut *self.gpu.lock()?;
+        let mut gpu = self.gpu.lock()?;
+        // A larger program may have failed to get its memory, and left none.
+        gpu.grow_arena(program.arena_bytes)?;
+        let Gpu { backend, arena, moves, .. } = &mut *gpu;
         let memory = |space| match space {
             Space::Arena => arena.as_ref().expect("the program was prepared"),
             Space::State(buffer) => self.buffers[buffer as usize].as_ref().expect("the buffer was allocated"),
@@ -146,13 +149,13 @@ impl<B: Backend> GpuNetwork<B> {
             })
         };
         let key = key.filter(|_| !one_by_one);
-        match key.and_then(|key| self.recordings.get(&key)).filter(|(bytes, _)| bytes == arena_bytes) {
+        match key.and_then(|key| self.recordings.get(&key)).filter(|(then, _)| then == moves) {
             Some((_, Some(recording))) => backend.replay(recording)?,
             Some((_, None)) => make_calls(backend)?,
             None => {
                 make_calls(backend)?;
                 if let Some(key) = key {
-                    self.recordings.insert(key, (*arena_bytes, backend.record(make_calls)?));
+                    self.recordings.insert(key, (*moves, backend.record(make_calls)?));
                 }
             }
         }

@@ -20,7 +20,7 @@ pub struct Compiled {
     /// Machine code loads on any driver of the same major version; PTX would need one as new as NVRTC.
     pub cubin: Vec<u8>,
     pub shared_bytes: u32,
-    /// The assembler's, which says if tensor cores are kept waiting.
+    /// The assembler's, which says if registers spill or tensor cores are kept waiting.
     pub report: String,
 }
 
@@ -37,7 +37,7 @@ fn source(kernel: &Kernel, chip: Chip) -> Result<(CString, u32)> {
     let index = AddressType::U32.unsigned_type();
     let compiled = compiler.compile(kernel.define(chip), &options, ExecutionMode::Unchecked, index)?;
     let mut source = assemble(&compiled.to_string());
-    if let Some(cubes) = kernel.residents() {
+    if let Some(cubes) = kernel.residents(chip) {
         let bounds = format!("__launch_bounds__({}", kernel.threads(chip));
         source = source.replace(&bounds, &format!("{bounds}, {cubes}"));
     }

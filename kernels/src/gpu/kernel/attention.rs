@@ -44,17 +44,16 @@ pub fn attend(
     sweep.fetch_own(0, queries, queries);
     sweep.fetch_tile(0usize, keys, values, extra_key, extra_value);
     sweep.advance();
-    let own = sweep.own(0);
     let mut mixed = filled(0.0, comptime![course.size / 2]);
     let mut tops = filled(LOWEST, 2usize);
     let mut sums = filled(0.0, 2usize);
     let last = comptime![course.whole_tiles()].runtime();
     for tile in 0..last {
         sweep.fetch_tile(tile + 1, keys, values, extra_key, extra_value);
-        attend_to(&sweep, tile, &own, &mut mixed, &mut tops, &mut sums, comptime![course.tile()]);
+        attend_to(&sweep, tile, &mut mixed, &mut tops, &mut sums, comptime![course.tile()]);
         sweep.advance();
     }
-    attend_to(&sweep, last, &own, &mut mixed, &mut tops, &mut sums, comptime![course.rest()]);
+    attend_to(&sweep, last, &mut mixed, &mut tops, &mut sums, comptime![course.rest()]);
 
     #[unroll]
     for half in 0..2usize {
@@ -74,14 +73,13 @@ pub fn attend(
 fn attend_to(
     sweep: &Sweep,
     tile: usize,
-    queries: &Array<u32>,
     mixed: &mut Array<f32>,
     tops: &mut Array<f32>,
     sums: &mut Array<f32>,
     #[comptime] count: usize,
 ) {
     let (rows, steepness) = (comptime![count.next_multiple_of(16)], comptime![sweep.course.steepness()]);
-    let mut weights = sweep.score(queries, tile, 0usize, rows);
+    let mut weights = sweep.score(tile, 0, rows);
     await_product(&mut weights, comptime![rows / 2], 0usize, sweep.chip);
     mask(&mut weights, count);
     let mut highest = take(tops, 0, 2usize);
@@ -143,7 +141,7 @@ pub fn query_gradient(
         }
     }
     sweep.advance();
-    let (own, d_own, mixed) = (sweep.own(0), sweep.own(1), sweep.own(2));
+    let (d_own, mixed) = (sweep.own(1), sweep.own(2));
     let mut means = filled(0.0, 2usize);
     #[unroll]
     for half in 0..2usize {
@@ -164,10 +162,10 @@ pub fn query_gradient(
     let last = comptime![course.whole_tiles()].runtime();
     for tile in 0..last {
         sweep.fetch_tile(tile + 1, keys, values, extra_key, extra_value);
-        from_keys(&sweep, tile, &own, &d_own, &logs, &means, &mut gradient, comptime![course.tile()]);
+        from_keys(&sweep, tile, &logs, &means, &mut gradient, comptime![course.tile()]);
         sweep.advance();
     }
-    from_keys(&sweep, last, &own, &d_own, &logs, &means, &mut gradient, comptime![course.rest()]);
+    from_keys(&sweep, last, &logs, &means, &mut gradient, comptime![course.rest()]);
     sweep.store(0, &gradient, &filled(comptime![course.scale()], 2usize), d_queries, notes);
 }
 
@@ -175,16 +173,14 @@ pub fn query_gradient(
 fn from_keys(
     sweep: &Sweep,
     tile: usize,
-    queries: &Array<u32>,
-    d_out: &Array<u32>,
     logs: &Array<f32>,
     means: &Array<f32>,
     gradient: &mut Array<f32>,
     #[comptime] count: usize,
 ) {
     let rows = comptime![count.next_multiple_of(16)];
-    let mut weights = sweep.score(queries, tile, 0usize, rows);
-    let mut d_weights = sweep.score(d_out, tile, 1usize, rows);
+    let mut weights = sweep.score(tile, 0, rows);
+    let mut d_weights = sweep.score(tile, 1, rows);
     await_product(&mut weights, comptime![rows / 2], 1usize, sweep.chip);
     mask(&mut weights, count);
     #[unroll]
@@ -223,17 +219,16 @@ pub fn key_gradient(
     sweep.fetch_notes(0usize, notes);
     sweep.fetch_tile(0usize, queries, d_out, queries, d_out);
     sweep.advance();
-    let (own_keys, own_values) = (sweep.own(0), sweep.own(1));
     let mut by_key = filled(0.0, comptime![course.size / 2]);
     let mut by_value = filled(0.0, comptime![course.size / 2]);
     let last = comptime![course.whole_tiles()].runtime();
     for tile in 0..last {
         sweep.fetch_notes(tile + 1, notes);
         sweep.fetch_tile(tile + 1, queries, d_out, queries, d_out);
-        from_queries(&sweep, tile, &own_keys, &own_values, &mut by_key, &mut by_value, comptime![course.tile()]);
+        from_queries(&sweep, tile, &mut by_key, &mut by_value, comptime![course.tile()]);
         sweep.advance();
     }
-    from_queries(&sweep, last, &own_keys, &own_values, &mut by_key, &mut by_value, comptime![course.rest()]);
+    from_queries(&sweep, last, &mut by_key, &mut by_value, comptime![course.rest()]);
     sweep.store(0, &by_key, &filled(comptime![course.scale()], 2usize), d_keys, d_extra_key);
     sweep.store(1, &by_value, &filled(1.0, 2usize), d_values, d_extra_value);
 }
@@ -242,15 +237,13 @@ pub fn key_gradient(
 fn from_queries(
     sweep: &Sweep,
     tile: usize,
-    keys: &Array<u32>,
-    values: &Array<u32>,
     by_key: &mut Array<f32>,
     by_value: &mut Array<f32>,
     #[comptime] count: usize,
 ) {
     let rows = comptime![count.next_multiple_of(16)];
-    let mut weights = sweep.score(keys, tile, 0usize, rows);
-    let mut d_weights = sweep.score(values, tile, 1usize, rows);
+    let mut weights = sweep.score(tile, 0, rows);
+    let mut d_weights = sweep.score(tile, 1, rows);
     await_product(&mut weights, comptime![rows / 2], 1usize, sweep.chip);
     #[unroll]
     for i in 0..comptime![rows / 2] {

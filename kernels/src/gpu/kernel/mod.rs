@@ -125,9 +125,9 @@ impl Kernel {
     }
 
     /// The cubes that one multiprocessor must have registers for, if that is not left to the compiler.
-    pub(super) fn residents(&self) -> Option<usize> {
+    pub(super) fn residents(&self, chip: Chip) -> Option<usize> {
         match self.op {
-            Op::Attention(course) => Some(course.residents()),
+            Op::Attention(course) => Some(course.residents(chip)),
             _ => None,
         }
     }

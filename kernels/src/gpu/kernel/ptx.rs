@@ -101,7 +101,7 @@ pub fn await_copies(#[comptime] chip: Chip) {
     })
 }
 
-/// The right factor of a product, as blocks of 8×8 that each fill eight vectors of shared memory.
+/// A factor of a product, as blocks of 8×8 that each fill eight vectors of shared memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Blocks {
     /// How many there are along the sum, and how many vectors apart.
@@ -127,50 +127,81 @@ pub fn start_product(
 ) {
     intrinsic!(|scope| {
         let pair = Array::<u32>::__expand_new(scope, 2);
-        for text in if chip.is_hopper() { by_warpgroup(right) } else { by_warp(right) } {
+        for text in if chip.is_hopper() { by_warpgroup(right, None) } else { by_warp(right) } {
             emit!(scope, text, shared, start, sums, left, pair);
         }
     })
 }
 
-/// For each 16 terms: their words of the left factor, their first block, and the way to their second. Where there is
-/// no second, the first is read again and meets zeros.
-fn steps((count, apart): (usize, usize)) -> impl Iterator<Item = (String, usize, usize)> {
-    let step = move |at| (registers("r", "$3", 2 * at..2 * at + 4), at * apart, if at + 1 < count { apart } else { 0 });
-    (0..count).step_by(2).map(step)
+/// The same on Hopper, with the four warps' rows in shared memory at `left`, and their lines `pitch` vectors apart.
+#[cube]
+pub fn start_shared_product(
+    sums: &mut Array<f32>,
+    left: usize,
+    #[comptime] pitch: usize,
+    shared: &SharedMemory<u32>,
+    start: usize,
+    #[comptime] right: Blocks,
+) {
+    intrinsic!(|scope| {
+        for text in by_warpgroup(right, Some(pitch)) {
+            emit!(scope, text, shared, start, sums, left);
+        }
+    })
+}
+
+/// For each 16 terms: the number of their first block, and the way to their second. Where there is no second, the
+/// first is read again and meets zeros.
+fn steps((count, apart): (usize, usize)) -> impl Iterator<Item = (usize, usize)> {
+    (0..count).step_by(2).map(move |at| (at, if at + 1 < count { apart } else { 0 }))
+}
+
+/// Of the left factor, for the 16 terms from block `at` on.
+fn left_words(at: usize) -> String {
+    registers("r", "$3", 2 * at..2 * at + 4)
 }
 
 fn by_warp(Blocks { depth, columns: (count, apart), mixes }: Blocks) -> Vec<String> {
     let (mut lines, turn) = (Vec::new(), if mixes { ".trans" } else { "" });
-    for (left, first, second) in steps(depth) {
+    for (at, second) in steps(depth) {
         for column in 0..count {
-            let row = format!("{} + threadIdx.x % 8 + threadIdx.x / 8 % 2 * {second}", first + column * apart);
+            let row = format!("{} + threadIdx.x % 8 + threadIdx.x / 8 % 2 * {second}", at * depth.1 + column * apart);
             let [loaded, right] = ["=r", "r"].map(|constraint| registers(constraint, "$4", 0..2));
             lines.push(format!(
                 "ldmatrix.sync.aligned.m8n8.x2{turn}.shared.b16 {{{loaded}}}, [<r {SHARED} + 16 * ({row})>];"
             ));
             let [after, before] = ["=f", "f"].map(|constraint| registers(constraint, "$2", 4 * column..4 * column + 4));
-            let before = if mixes || first > 0 { before } else { ["<f 0.0f>"; 4].join(", ") };
-            let operands = format!("{{{after}}}, {{{left}}}, {{{right}}}, {{{before}}}");
+            let before = if mixes || at > 0 { before } else { ["<f 0.0f>"; 4].join(", ") };
+            let operands = format!("{{{after}}}, {{{}}}, {{{right}}}, {{{before}}}", left_words(at));
             lines.push(format!("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {operands};"));
         }
     }
     lines
 }
 
-fn by_warpgroup(Blocks { depth, columns: (count, apart), mixes }: Blocks) -> Vec<String> {
+/// Where blocks lie, in vectors: from `start + first` on, with steps `along` the sum and `across` it.
+fn descriptor(start: &str, first: usize, along: usize, across: usize) -> String {
+    let shared = "(uint32)__cvta_generic_to_shared($0) / 16";
+    format!("<l {}ull + ({shared} + {start} + {}u)>", across << 32, along << 16 | first)
+}
+
+fn by_warpgroup(Blocks { depth, columns: (count, apart), mixes }: Blocks, left_pitch: Option<usize>) -> Vec<String> {
     // Registers named in a comment are settled before the instruction.
     let settled = [
         registers("+f", "$2", 0..if mixes { 4 * count } else { 0 }),
-        registers("r", "$3", 0..2 * depth.0.next_multiple_of(2)),
+        registers("r", "$3", 0..if left_pitch.is_some() { 0 } else { 2 * depth.0.next_multiple_of(2) }),
     ];
     let mut lines = vec![format!("wgmma.fence.sync.aligned; /* {} */", settled.join(" "))];
-    for (left, first, second) in steps(depth) {
-        let add = mixes || first > 0;
+    for (at, second) in steps(depth) {
+        let add = mixes || at > 0;
         let sums = registers(if add { "+f" } else { "=f" }, "$2", 0..4 * count);
-        let descriptor = format!("{}ull + (({SHARED}) / 16 + {}u)", apart << 32, second << 16 | first);
-        let operands =
-            format!("{{{sums}}}, {{{left}}}, <l {descriptor}>, {}, 1, 1, {}", u8::from(add), u8::from(mixes));
+        // Only a factor in shared memory is asked whether it is transposed.
+        let (left, left_turn) = match left_pitch {
+            Some(pitch) => (descriptor("$3", at * pitch, pitch, 8), "0, "),
+            None => (format!("{{{}}}", left_words(at)), ""),
+        };
+        let (right, [add, turn]) = (descriptor("$1", at * depth.1, second, apart), [add, mixes].map(u8::from));
+        let operands = format!("{{{sums}}}, {left}, {right}, {add}, 1, 1, {left_turn}{turn}");
         lines.push(format!("wgmma.mma_async.sync.aligned.m64n{}k16.f32.bf16.bf16 {operands};", 8 * count));
     }
     lines.push("wgmma.commit_group.sync.aligned;".into());

@@ -1,14 +1,14 @@
 //! How fused attention moves through memory.
 //!
-//! A cube owns some rows of one head, of the queries or of the keys, and holds them in registers, 16 to a warp. The
-//! other side passes through shared memory a tile at a time, while the next is on its way. There a tile is
-//! stored line by line: the same eight columns of each of its rows in turn, which is how tensor cores read it.
+//! A cube owns some rows of one head, of the queries or of the keys, 16 to a warp. The other side passes through
+//! shared memory a tile at a time, while the next is on its way. There both are stored line by line: the same eight
+//! columns of each row in turn, which is how tensor cores read them.
 
 use cubecl::prelude::*;
 
 use super::Chip;
 use super::matrix::{Matrix, WIDE_LINE, Words, unpack};
-use super::ptx::{Blocks, await_copies, pack, start_copy, start_product};
+use super::ptx::{Blocks, await_copies, pack, start_copy, start_product, start_shared_product};
 
 const WARP: usize = 32;
 const WARP_ROWS: usize = 16;
@@ -66,11 +66,11 @@ impl Course {
     }
 
     /// The cubes that must fit on one multiprocessor, which bounds their registers.
-    pub fn residents(self) -> usize {
+    pub fn residents(self, chip: Chip) -> usize {
         match self.part {
             _ if self.is_heavy() => 1,
-            Part::QueryGradient => 3,
-            Part::Forward | Part::KeyGradient => 2,
+            Part::QueryGradient if chip.is_hopper() => 3,
+            _ => 2,
         }
     }
 
@@ -282,12 +282,19 @@ impl Sweep {
         words
     }
 
-    /// Starts `own · tileᵀ`, for the tile's first `rows`.
-    pub fn score(&self, own: &Array<u32>, tile: usize, slot: usize, #[comptime] rows: usize) -> Array<f32> {
+    /// Starts `own · tileᵀ` of one slot, for the tile's first `rows`.
+    pub fn score(&self, tile: usize, slot: usize, #[comptime] rows: usize) -> Array<f32> {
         let depth = comptime![(self.course.lines(), Course::pitch(self.course.tile()))];
-        let mut scores = Array::<f32>::new(comptime![rows / 2]);
+        let (mut scores, start) = (Array::<f32>::new(comptime![rows / 2]), self.tile_start(tile, slot));
         let blocks = comptime![Blocks { depth, columns: (rows / 8, 8), mixes: false }];
-        start_product(&mut scores, own, &self.shared, self.tile_start(tile, slot), blocks, self.chip);
+        if comptime![self.chip.is_hopper()] {
+            // Some assemblers overwrite registers that `wgmma` reads in every turn of a loop, so they hold no own rows.
+            let own = self.own_start(slot) + UNIT_POS as usize / (4 * WARP) * (4 * WARP_ROWS);
+            let pitch = comptime![Course::pitch(self.course.own_rows())];
+            start_shared_product(&mut scores, own, pitch, &self.shared, start, blocks);
+        } else {
+            start_product(&mut scores, &self.own(slot), &self.shared, start, blocks, self.chip);
+        }
         scores
     }
 
@@ -314,6 +321,8 @@ impl Sweep {
         extra: &mut Matrix,
     ) {
         let (lines, side) = (comptime![self.course.lines()], comptime![self.course.own()]);
+        // Another warp's product may still be reading the slot.
+        sync_cube();
         #[unroll]
         for word in 0..comptime![2 * lines] {
             let (at, factor) = (self.own_word(slot, word), factors[word % 2]);
