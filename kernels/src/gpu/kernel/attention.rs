@@ -58,7 +58,7 @@ pub fn attend(
     #[unroll]
     for half in 0..2usize {
         let (sum, token) = (row_sum(sums[half]), sweep.token(half));
-        if token < comptime![course.queries.tokens] && UNIT_POS % 4 == 0 {
+        if token < comptime![course.queries.tokens] && column(0usize) == 0 {
             let at = log_sums.index(sweep.head, token);
             store_float(log_sums, at, tops[half] * comptime![course.steepness()] + f32::ln(sum) * LOG2_E);
         }

@@ -122,8 +122,8 @@ pub fn sum(
                     }
                 }
                 if comptime![term.passes()] {
+                    let row = group * runs.group_step + (first + n * sharers) * runs.row_step;
                     if counts {
-                        let row = group * runs.group_step + (first + n * sharers) * runs.row_step;
                         passed.store(row, at.col, &mut values, comptime![term == Term::Gated { add: true }]);
                     }
                 }
