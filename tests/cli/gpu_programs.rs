@@ -137,18 +137,13 @@ fn the_kernels_compile_with_nvrtc_from_wheels_and_take_what_launches_pass() {
         }
         _ => None,
     });
-    let mut seen = HashSet::new();
-    let launches = Vec::from_iter(launches.filter(|&launch| seen.insert(launch)));
+    let launches: HashSet<_> = launches.collect();
     assert_eq!(HashSet::<_>::from_iter(launches.iter().map(|(kernel, _)| kernel.entry_point())).len(), 13);
     let is_attention = |kernel| format!("{kernel:?}").contains("Attention");
     for major in [12, 13] {
         let toolkit = Toolkit::in_wheels(&cuda_wheels(major), major).unwrap();
         for capability in [80, 90] {
-            // Only attention has a source for each generation. Any other kernel meets each compiler and each GPU once.
-            let turn = usize::from((major == 12) == (capability == 80));
-            let chosen =
-                launches.par_iter().enumerate().filter(|&(at, &(kernel, _))| at % 2 == turn || is_attention(kernel));
-            chosen.for_each(|(_, &(kernel, arguments))| {
+            launches.par_iter().for_each(|&(kernel, arguments)| {
                 let compiled = toolkit.compile(kernel, capability).unwrap();
                 let (_, entry) = compiled.ptx.split_once(&format!(".entry {}(", kernel.entry_point())).unwrap();
                 let (parameters, body) = entry.split_once(')').unwrap();
